@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <utility>
+#include <vector>
+
+#include "longwave/context.h"
+#include "longwave/tensor.h"
+
+namespace longwave {
+
+struct DeviceInfo {
+  int multiprocessors;
+  /// Whether the sm_90a kernels run here: a Hopper GPU, unless LONGWAVE_BACKEND=portable.
+  bool hopper;
+};
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  std::size_t shared_bytes = 0;
+  int cluster_blocks = 1;
+  /// The kernel may start before the one ahead of it ends, and calls `wait_for_previous_kernel()`
+  /// before it reads that one's results. Ignored before Hopper.
+  bool overlaps_previous = false;
+};
+
+/// One operator call on a GPU: its device, its workspace and its launches.
+///
+/// An operator's GPU path is a single function of a GpuCall, which runs twice. When measuring,
+/// allocations are only counted and nothing is launched, so the size of the workspace cannot drift
+/// from its use.
+class GpuCall {
+ public:
+  /// Measures. Makes `device` current for its lifetime, as the other constructor does.
+  explicit GpuCall(int device);
+  GpuCall(int device, const Context& context);
+  ~GpuCall();
+  GpuCall(const GpuCall&) = delete;
+  GpuCall& operator=(const GpuCall&) = delete;
+
+  [[nodiscard]] bool measuring() const { return measuring_; }
+  [[nodiscard]] const DeviceInfo& device() const { return info_; }
+  /// The bytes that the allocations so far need, in a workspace of any alignment.
+  [[nodiscard]] std::size_t workspace_bytes() const;
+
+  /// Uninitialised workspace, aligned to 256 bytes. Not to be dereferenced when measuring.
+  template <class T>
+  T* allocate(std::size_t count) {
+    return static_cast<T*>(allocate_bytes(count * sizeof(T)));
+  }
+
+  /// `view` itself if its last axis is dense and its address and its other strides are positive
+  /// multiples of 16 bytes (axes of length 1 aside); otherwise such a copy in the workspace.
+  TensorView aligned_input(const TensorView& view);
+  /// The same for a result. `finish` copies a stand-in to `view`.
+  MutableTensorView aligned_output(const MutableTensorView& view);
+  void finish();
+
+  template <class Params>
+  void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params) {
+    launch_untyped(reinterpret_cast<const void*>(kernel), shape, &params);
+  }
+
+ private:
+  void* allocate_bytes(std::size_t bytes);
+  void launch_untyped(const void* kernel, const LaunchShape& shape, const void* params);
+
+  Context context_;
+  bool measuring_;
+  int previous_device_ = 0;
+  DeviceInfo info_{};
+  std::size_t used_bytes_ = 0;
+  std::vector<std::pair<TensorView, MutableTensorView>> pending_copies_;
+};
+
+}  // namespace longwave

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "longwave/video.h"
+
+namespace longwave {
+class GpuCall;
+}
+
+// Back ends take checked arguments with a result that is not empty, and with `scale` set.
+namespace longwave::video {
+
+void run_on_cpu(const VideoAttentionArgs& args);
+void run_on_gpu(const VideoAttentionArgs& args, GpuCall& call);
+
+}  // namespace longwave::video
