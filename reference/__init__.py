@@ -1,0 +1,11 @@
+"""The operators as their definitions read, in float64, under the library's names and signatures.
+
+The tests, the benchmarks and the demo share this package. It is not installed: run them from the
+root of the repository with `python -m`.
+"""
+
+from reference.based import parallel_based
+from reference.comba import comba_forward
+from reference.video import causal_video_cache_attention
+
+__all__ = ["causal_video_cache_attention", "comba_forward", "parallel_based"]
