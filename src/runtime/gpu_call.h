@@ -70,6 +70,7 @@ class GpuCall {
 
   Context context_;
   bool measuring_;
+  int device_;
   int previous_device_ = 0;
   DeviceInfo info_{};
   std::size_t used_bytes_ = 0;

@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.28)
+
+file(STRINGS python/longwave/__init__.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(longwave VERSION ${version} LANGUAGES CXX)
+
+include(CheckLanguage)
+include(GNUInstallDirs)
+check_language(CUDA)
+string(COMPARE NOTEQUAL "${CMAKE_CUDA_COMPILER}" NOTFOUND nvcc_found)
+
+option(LONGWAVE_CUDA "Build the GPU back ends" ${nvcc_found})
+option(LONGWAVE_TORCH "Build the PyTorch binding" OFF)
+option(LONGWAVE_TESTS "Build the C++ tests" OFF)
+option(LONGWAVE_BOUNDED_WAITS "Trap in barrier waits that would hang, for debugging" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+include(cmake/PythonPackageDir.cmake)
+include(cmake/Core.cmake)
+if(LONGWAVE_CUDA)
+  include(cmake/Cuda.cmake)
+endif()
+include(cmake/Install.cmake)
+
+if(LONGWAVE_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(LONGWAVE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

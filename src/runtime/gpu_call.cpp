@@ -1,0 +1,151 @@
+#include "runtime/gpu_call.h"
+
+#include <array>
+#include <cstdint>
+#include <map>
+
+#include "runtime/alignment.h"
+#include "runtime/checks.h"
+#include "runtime/cuda_status.h"
+#include "runtime/settings.h"
+#include "runtime/strided_copy.h"
+#include "runtime/views.h"
+
+namespace longwave {
+namespace {
+
+constexpr std::size_t kWorkspaceAlignment = 256;
+
+/// Calls `compute` once for each key and thread. Each call site has its own table, without a lock.
+template <class Key, class Compute>
+auto memoised(const Key& key, Compute compute) {
+  thread_local std::map<Key, decltype(compute())> table;
+  const auto found = table.find(key);
+  return found != table.end() ? found->second : table[key] = compute();
+}
+
+int device_attribute(cudaDeviceAttr attribute, int device) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, device), "query the GPU");
+  return value;
+}
+
+DeviceInfo query_device(int device) {
+  const int major = device_attribute(cudaDevAttrComputeCapabilityMajor, device);
+  if (major < 8) {
+    throw Unsupported(concat("Longwave needs a GPU of compute capability 8.0 or more; cuda:",
+                             device, " has ", major, ".x"));
+  }
+  return {.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device),
+          .hopper = major == 9 && !settings().portable};
+}
+
+/// Lets `kernel` ask for all the shared memory that the current device has.
+cudaFuncAttributes prepare_kernel(const void* kernel, int device) {
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
+                    static_cast<int>(attributes.sharedSizeBytes);
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+             "raise a kernel's shared memory limit");
+  return attributes;
+}
+
+MutableTensorView allocate_aligned_like(const TensorView& model, GpuCall& call) {
+  PaddedLayout layout(model);
+  layout.view.data = call.allocate<std::byte>(layout.bytes);
+  return layout.view;
+}
+
+}  // namespace
+
+GpuCall::GpuCall(int device) : GpuCall(device, Context{}) { measuring_ = true; }
+
+GpuCall::GpuCall(int device, const Context& context)
+    : context_(context),
+      measuring_(false),
+      device_(device),
+      info_(memoised(device, [&] { return query_device(device); })) {
+  check_cuda(cudaGetDevice(&previous_device_), "find the current GPU");
+  // Even if it is current: in a new thread, this binds the context that driver calls need.
+  check_cuda(cudaSetDevice(device_), "select the tensors' GPU");
+}
+
+GpuCall::~GpuCall() {
+  if (previous_device_ != device_) {
+    cudaSetDevice(previous_device_);
+  }
+}
+
+std::size_t GpuCall::workspace_bytes() const {
+  return used_bytes_ == 0 ? 0 : used_bytes_ + kWorkspaceAlignment - 1;
+}
+
+void* GpuCall::allocate_bytes(std::size_t bytes) {
+  const std::size_t offset = used_bytes_;
+  used_bytes_ += round_up(bytes, kWorkspaceAlignment);
+  if (!measuring_ && workspace_bytes() > context_.workspace_bytes) {
+    reject("workspace", concat("at least ", workspace_bytes(), " bytes"), context_.workspace_bytes);
+  }
+  // A measured address is aligned and not null, like a real one, so that both passes plan alike.
+  const std::uintptr_t start =
+      measuring_ ? 1 : reinterpret_cast<std::uintptr_t>(context_.workspace);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<void*>(round_up(start, kWorkspaceAlignment) + offset);
+}
+
+TensorView GpuCall::aligned_input(const TensorView& view) {
+  if (is_empty(view) || has_aligned_rows(view)) {
+    return view;
+  }
+  const MutableTensorView copy = allocate_aligned_like(view, *this);
+  launch_strided_copy(view, copy, *this);
+  return copy;
+}
+
+MutableTensorView GpuCall::aligned_output(const MutableTensorView& view) {
+  if (is_empty(view) || has_aligned_rows(view)) {
+    return view;
+  }
+  const MutableTensorView stand_in = allocate_aligned_like(view, *this);
+  pending_copies_.emplace_back(stand_in, view);
+  return stand_in;
+}
+
+void GpuCall::finish() {
+  for (const auto& [stand_in, view] : pending_copies_) {
+    launch_strided_copy(stand_in, view, *this);
+  }
+  pending_copies_.clear();
+}
+
+void GpuCall::launch_untyped(const void* kernel, const LaunchShape& shape, const void* params) {
+  if (measuring_) {
+    return;
+  }
+  const int ptx_version = memoised(std::pair(kernel, device_),
+                                   [&] { return prepare_kernel(kernel, device_).ptxVersion; });
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (shape.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
+  // What the kernel was compiled for decides, not the GPU: code from older PTX does not wait.
+  if (shape.overlaps_previous && ptx_version >= 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+
+  const cudaLaunchConfig_t config{.gridDim = shape.grid,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = shape.shared_bytes,
+                                  .stream = context_.stream,
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
+  void* argument = const_cast<void*>(params);
+  check_cuda(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+}
+
+}  // namespace longwave

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+
+#include "longwave/tensor.h"
+
+namespace longwave {
+
+inline std::span<const std::int64_t> shape_of(const TensorView& view) {
+  return std::span(view.shape).first(std::clamp(view.rank, 0, kMaxRank));
+}
+
+inline bool is_empty(const TensorView& view) { return std::ranges::count(shape_of(view), 0) > 0; }
+
+/// The address of the element `offset` elements after a view's first.
+template <class Void>
+Void* address(const BasicTensorView<Void>& view, std::int64_t offset) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  return static_cast<Byte*>(view.data) +
+         offset * static_cast<std::int64_t>(element_bytes(view.dtype));
+}
+
+/// What NumPy writes as `view[indices...]`: the view that is left when the leading axes are fixed.
+template <class Void, class... Indices>
+BasicTensorView<Void> at(BasicTensorView<Void> view, Indices... indices) {
+  int fixed = 0;
+  std::int64_t offset = 0;
+  ((offset += indices * view.strides[fixed++]), ...);
+  view.data = address(view, offset);
+  view.rank -= fixed;
+  std::shift_left(view.shape.begin(), view.shape.end(), fixed);
+  std::shift_left(view.strides.begin(), view.strides.end(), fixed);
+  return view;
+}
+
+}  // namespace longwave

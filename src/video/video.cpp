@@ -1,0 +1,126 @@
+#include "longwave/video.h"
+
+#include "runtime/checks.h"
+#include "runtime/dispatch.h"
+#include "runtime/elements.h"
+#include "runtime/host_copy.h"
+#include "video/backends.h"
+
+namespace longwave {
+namespace {
+
+constexpr std::int64_t kHeadDimStep = 8;
+constexpr std::int64_t kMaxHeadDim = 256;
+
+void check_chunk(const VideoAttentionArgs& args, const Argument& q) {
+  q.has_shape("(B, CQ * S, NH, D)", {kAny, kAny, kAny, kAny})
+      .has_width("D", kHeadDimStep, kMaxHeadDim)
+      .is_floating();
+  if (!is_multiple(args.q.shape[3], kHeadDimStep)) {
+    reject("q", concat("D to be a multiple of ", kHeadDimStep), args.q.shape[3]);
+  }
+  if (args.q.device != kCpu && args.q.dtype == DType::kFloat32) {
+    reject("q", "dtype bfloat16 or float16 on a GPU", "float32");
+  }
+  Argument("k_new", args.k_new).is_like(q);
+  Argument("v_new", args.v_new).is_like(q);
+}
+
+void check_pools(const VideoAttentionArgs& args, const Argument& q) {
+  const std::int64_t batch = args.q.shape[0];
+  const std::int64_t tokens = args.q.shape[1];
+  const std::int64_t heads = args.q.shape[2];
+  const std::int64_t head_dim = args.q.shape[3];
+
+  const Argument k_cache("k_cache", args.k_cache);
+  if (args.k_cache.rank == 4) {
+    k_cache.has_shape("(NSLOT, S, NH, D)", {kAny, kAny, heads, head_dim});
+  } else {
+    k_cache.has_shape("(B, NSLOT, S, NH, D)", {batch, kAny, kAny, heads, head_dim});
+  }
+  k_cache.has_dtype_of(q).is_on_device_of(q);
+  Argument("v_cache", args.v_cache).is_like(k_cache);
+
+  const std::int64_t slot_tokens = args.k_cache.shape[args.k_cache.rank - 3];
+  if (args.frame_tokens != slot_tokens) {
+    reject("frame_tokens", concat("the tokens in a slot of k_cache, ", slot_tokens),
+           args.frame_tokens);
+  }
+  if (!is_multiple(tokens, args.frame_tokens)) {
+    reject("q", concat("whole frames of frame_tokens = ", args.frame_tokens),
+           concat(tokens, " tokens"));
+  }
+}
+
+void check_tables(const VideoAttentionArgs& args, const Argument& q) {
+  const std::int64_t batch = args.q.shape[0];
+  const Argument frame_table("frame_table", args.frame_table);
+  frame_table.has_shape("(B, P)", {batch, kAny}).has_dtype(DType::kInt32).is_on_device_of(q);
+  Argument("cache_frames", args.cache_frames)
+      .has_shape("(B)", {batch})
+      .has_dtype(DType::kInt32)
+      .is_on_device_of(q);
+  if (args.frame_bias) {
+    Argument("frame_bias", *args.frame_bias)
+        .has_shape_of(frame_table)
+        .has_dtype(DType::kFloat32)
+        .is_on_device_of(q);
+  }
+}
+
+void check_results(const VideoAttentionArgs& args, const Argument& q) {
+  Argument("o", args.o).is_like(q);
+  if (args.lse) {
+    Argument("lse", *args.lse)
+        .has_shape("(B, NH, CQ * S)", {args.q.shape[0], args.q.shape[2], args.q.shape[1]})
+        .has_dtype(DType::kFloat32)
+        .is_on_device_of(q);
+  }
+}
+
+struct VideoAttention {
+  using Args = VideoAttentionArgs;
+  static constexpr auto on_cpu = video::run_on_cpu;
+  static constexpr auto on_gpu = video::run_on_gpu;
+
+  static void check(const Args& args) {
+    const Argument q("q", args.q);
+    check_chunk(args, q);
+    check_pools(args, q);
+    check_tables(args, q);
+    check_results(args, q);
+  }
+
+  static void check_values(const Args& args, const Context& context) {
+    const HostCopy table(args.frame_table, context);
+    const HostCopy counts(args.cache_frames, context);
+    const std::int64_t table_width = args.frame_table.shape[1];
+    const std::int64_t slots = args.k_cache.shape[args.k_cache.rank - 4];
+
+    for (std::int64_t b = 0; b < args.q.shape[0]; ++b) {
+      const std::int32_t count = load_int32(at(counts.view(), b));
+      if (count < 0 || count > table_width) {
+        reject(concat("cache_frames[", b, "]"), concat("a count in [0, ", table_width, "]"), count);
+      }
+      for (std::int32_t frame = 0; frame < count; ++frame) {
+        const std::int32_t slot = load_int32(at(table.view(), b, frame));
+        if (slot < 0 || slot >= slots) {
+          reject(concat("frame_table[", b, ", ", frame, "]"), concat("a slot in [0, ", slots, ")"),
+                 slot);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+std::size_t workspace_bytes(const VideoAttentionArgs& args) {
+  return dispatch::workspace_bytes<VideoAttention>(args);
+}
+
+void run(const VideoAttentionArgs& args, const Context& context) {
+  dispatch::run<VideoAttention>(args, context);
+}
+
+}  // namespace longwave
