@@ -1,0 +1,83 @@
+#include "tensors.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+// Weak, because CPU builds of PyTorch lack it. They have no GPU tensors either.
+extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError
+aoti_torch_get_current_cuda_stream(std::int32_t device_index, void** ret_stream);
+
+namespace longwave::binding {
+namespace {
+
+using torch::headeronly::ScalarType;
+
+DType dtype_of(std::string_view name, const Tensor& tensor) {
+  // The raw code, because `scalar_type()` throws for dtypes newer than the ABI we target.
+  std::int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  static const std::array<std::pair<std::int32_t, DType>, 5> known{{
+      {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
+      {aoti_torch_dtype_float16(), DType::kFloat16},
+      {aoti_torch_dtype_float32(), DType::kFloat32},
+      {aoti_torch_dtype_int32(), DType::kInt32},
+      {aoti_torch_dtype_int64(), DType::kInt64},
+  }};
+  for (const auto& [known_code, dtype] : known) {
+    if (code == known_code) {
+      return dtype;
+    }
+  }
+  throw std::invalid_argument(
+      std::string(name) +
+      ": expected dtype bfloat16, float16 or float32 (int32 for indices), got " +
+      toString(static_cast<ScalarType>(code)));
+}
+
+template <class Void>
+BasicTensorView<Void> describe(std::string_view name, const Tensor& tensor, Void* data) {
+  const std::int64_t rank = tensor.dim();
+  if (rank > kMaxRank) {
+    throw std::invalid_argument(std::string(name) + ": expected at most " +
+                                std::to_string(kMaxRank) + " axes, got " + std::to_string(rank));
+  }
+  BasicTensorView<Void> view{.data = data,
+                             .dtype = dtype_of(name, tensor),
+                             .device = tensor.is_cuda() ? tensor.get_device_index() : kCpu,
+                             .rank = static_cast<int>(rank)};
+  std::ranges::copy(tensor.sizes(), view.shape.begin());
+  std::ranges::copy(tensor.strides(), view.strides.begin());
+  return view;
+}
+
+}  // namespace
+
+TensorView input_view(std::string_view name, const Tensor& tensor) {
+  return describe(name, tensor, tensor.const_data_ptr());
+}
+
+MutableTensorView output_view(std::string_view name, const Tensor& tensor) {
+  return describe(name, tensor, tensor.mutable_data_ptr());
+}
+
+Tensor dense_like(const Tensor& model) { return torch::stable::new_empty(model, model.sizes()); }
+
+Tensor workspace_beside(const Tensor& tensor, std::size_t bytes) {
+  return torch::stable::new_empty(tensor, {static_cast<std::int64_t>(bytes)}, ScalarType::Byte);
+}
+
+CUstream_st* current_stream(int device) {
+  void* stream = nullptr;
+  if (device != kCpu) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  }
+  return static_cast<CUstream_st*>(stream);
+}
+
+}  // namespace longwave::binding

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstddef>
+#include <string_view>
+
+#include "longwave/context.h"
+#include "longwave/tensor.h"
+
+namespace longwave::binding {
+
+using torch::stable::Tensor;
+
+/// `name` goes into the message if the core has no way to describe the tensor.
+TensorView input_view(std::string_view name, const Tensor& tensor);
+MutableTensorView output_view(std::string_view name, const Tensor& tensor);
+
+/// Uninitialised and dense, whatever the strides of `model`.
+Tensor dense_like(const Tensor& model);
+Tensor workspace_beside(const Tensor& tensor, std::size_t bytes);
+CUstream_st* current_stream(int device);
+
+/// Runs an operator on PyTorch's current stream, with a workspace from PyTorch's allocator.
+template <class Args>
+void run_in_torch(const Args& args, const Tensor& output) {
+  const std::size_t bytes = workspace_bytes(args);
+  Context context{.workspace_bytes = bytes, .stream = current_stream(args.o.device)};
+  if (bytes == 0) {
+    run(args, context);
+    return;
+  }
+  // Freed on return: the allocator hands it out again only to later work on the same stream.
+  const Tensor workspace = workspace_beside(output, bytes);
+  context.workspace = workspace.mutable_data_ptr();
+  run(args, context);
+}
+
+}  // namespace longwave::binding

@@ -1,0 +1,8 @@
+"""Attention kernels for long sequences: Comba, Based and video attention."""
+
+from longwave._based import parallel_based
+from longwave._comba import comba_forward
+from longwave._video import causal_video_cache_attention
+
+__version__ = "0.1.0"
+__all__ = ["causal_video_cache_attention", "comba_forward", "parallel_based"]

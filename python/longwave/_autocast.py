@@ -1,0 +1,15 @@
+"""The autocast rule, which is that of PyTorch's own attention."""
+
+import torch
+from torch import Tensor
+
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Returns the tensors in the autocast dtype of their device, or as they are outside autocast."""
+    device_type = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return tuple(x.to(dtype) if x.dtype in _CASTABLE else x for x in tensors)

@@ -1,0 +1,52 @@
+"""Makes a request for a gradient that an operator lacks fail, instead of dropping it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def call_forward_only(name: str, operator: Callable[..., Any], *args: Any) -> Any:
+    """Returns `operator(*args)`. Differentiating the result raises an error that cites `name`."""
+    # Not `torch.library.register_autograd`, whose Python kernel would slow every inference call.
+    if _is_differentiated(args):
+        return _ForwardOnly.apply(name, operator, *args)  # type: ignore[no-untyped-call]
+    return operator(*args)
+
+
+def _requires_grad(arg: Any) -> bool:
+    return isinstance(arg, Tensor) and arg.requires_grad
+
+
+def _is_differentiated(args: tuple[Any, ...]) -> bool:
+    if forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any(map(_requires_grad, args))
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, operator: Callable[..., Any], *args: Any) -> Any:
+        ctx.operator_name = name
+        ctx.shapes = [x.shape if _requires_grad(x) else None for x in args]
+        return operator(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        missing = _missing_gradient(ctx.operator_name, [x for x in grads if x is not None])
+        return None, None, *(None if s is None else missing.expand(s) for s in ctx.shapes)
+
+
+# An operator, because torch.compile traces the backward pass even if only the forward one runs.
+@torch.library.custom_op("longwave::missing_gradient", mutates_args=())
+def _missing_gradient(name: str, grads: list[Tensor]) -> Tensor:
+    raise NotImplementedError(
+        f"longwave.{name} has no backward pass: detach its inputs or call it under torch.no_grad()"
+    )
+
+
+@_missing_gradient.register_fake
+def _(name: str, grads: list[Tensor]) -> Tensor:
+    return grads[0].new_empty(())
