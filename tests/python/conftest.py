@@ -1,0 +1,40 @@
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=15,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a CUDA device, and is skipped without one")
+    config.addinivalue_line("markers", "sanitizer: small GPU cases to run under compute-sanitizer")
+
+
+def pytest_collection_modifyitems(items):
+    needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(needs_gpu)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_allocations():
+    """Deterministic mode fills new outputs with NaN, and workspaces with 0xFF, which is NaN too."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def dtype(request):
+    return request.param

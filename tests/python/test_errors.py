@@ -1,0 +1,138 @@
+"""A refusal names the argument at fault."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from operators import BASED, COMBA, VIDEO, every_operator, mapped, tensors
+from reference import inputs
+
+FAULTS = {
+    "comba: short k": (COMBA, "k", lambda k: k[:, :5]),
+    "comba: narrow p": (COMBA, "p", lambda p: p[..., :32]),
+    "comba: fp16 p": (COMBA, "p", torch.Tensor.half),
+    "comba: fewer value heads": (COMBA, "v", lambda v: v[:, :, :1]),
+    "comba: beta of one row": (COMBA, "beta", lambda beta: beta[:1]),
+    "comba: fp16 g": (COMBA, "g", torch.Tensor.half),
+    "based: narrow k": (BASED, "k", lambda k: k[..., :8]),
+    "based: fp16 k": (BASED, "k", torch.Tensor.half),
+    "based: short v": (BASED, "v", lambda v: v[:, :5]),
+    "video: short k_new": (VIDEO, "k_new", lambda k: k[:, :5]),
+    "video: fp16 k_cache": (VIDEO, "k_cache", torch.Tensor.half),
+    "video: fewer slots": (VIDEO, "v_cache", lambda pool: pool[:, :2]),
+    "video: int64 table": (VIDEO, "frame_table", torch.Tensor.long),
+    "video: one count": (VIDEO, "cache_frames", lambda counts: counts[:1]),
+    "video: half frames": (VIDEO, "frame_tokens", lambda tokens: tokens // 2),
+    "video: empty frames": (VIDEO, "frame_tokens", lambda _: 0),
+}
+
+
+def refused(name):
+    return pytest.raises(ValueError, match=rf"\b{name}\b")
+
+
+@pytest.mark.parametrize(("operator", "name", "spoil"), FAULTS.values(), ids=FAULTS)
+def test_an_argument_that_does_not_fit_the_others(operator, name, spoil, device):
+    with refused(name):
+        operator.call(*mapped(operator.sample(8, device=device), spoil, [name]))
+
+
+@every_operator
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x[..., None], torch.Tensor.double, torch.Tensor.long],
+    ids=["extra axis", "float64", "int64"],
+)
+def test_every_tensor_is_checked(operator, spoil, device):
+    args = operator.sample(8, device=device)
+    for name in tensors(args):
+        with refused(name):
+            operator.call(*mapped(args, spoil, [name]))
+
+
+@pytest.mark.gpu
+@every_operator
+def test_a_tensor_left_on_the_cpu(operator):
+    args = operator.sample(8, device="cuda")
+    for name in tensors(args):
+        with refused(name):
+            operator.call(*mapped(args, torch.Tensor.cpu, [name]))
+
+
+@pytest.mark.parametrize(
+    ("operator", "args", "name", "size"),
+    [
+        (COMBA, inputs.comba(1, 2, 1, 257, 8), "[qk]", 257),
+        (COMBA, inputs.comba(1, 2, 1, 8, 513), "v", 513),
+        (BASED, inputs.based(1, 2, 1, 129, 8), "[qk]", 129),
+        (BASED, inputs.based(1, 2, 1, 8, 257), "v", 257),
+        (VIDEO, inputs.video([1], 1, 2, 1, 264), "q", 264),
+        (VIDEO, inputs.video([1], 1, 2, 1, 12), "q", 12),
+    ],
+    ids=["comba K", "comba V", "based K", "based V", "video D", "video D of 12"],
+)
+def test_a_size_past_the_limits(operator, args, name, size, device):
+    with refused(name) as error:
+        operator.call(*mapped(args, lambda x: x.to(device)))
+    assert str(size) in str(error.value)
+
+
+def test_a_chunk_that_ends_inside_a_frame(device):
+    args = mapped(VIDEO.sample(8, device=device), lambda x: x[:, :5], VIDEO.activations)
+    with refused("frame_tokens"):
+        VIDEO.call(*args)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 4), torch.float32), ((2, 3), torch.bfloat16)])
+def test_a_frame_bias_that_does_not_fit(shape, dtype, device):
+    bias = torch.zeros(shape, dtype=dtype, device=device)
+    with refused("frame_bias"):
+        VIDEO.call(*VIDEO.sample(8, device=device), frame_bias=bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("operator", "args"),
+    [
+        (COMBA, COMBA.sample(8, dtype=torch.float32)),
+        (BASED, BASED.sample(8, dtype=torch.float32)),
+        (COMBA, inputs.comba(1, 8, 1, 256, 64)),
+        (BASED, inputs.based(1, 8, 1, 32, 64)),
+    ],
+    ids=["comba fp32", "based fp32", "comba K", "based K"],
+)
+def test_a_case_without_a_gpu_kernel(operator, args):
+    with pytest.raises(RuntimeError):
+        operator.call(*mapped(args, torch.Tensor.cuda))
+
+
+def test_longwave_check_refuses_bad_values(device):
+    """The variable is read once, so these calls need a process of their own."""
+    script = f"""
+import longwave, pytest
+from reference import inputs
+
+comba = inputs.comba(1, 70, 2, 64, 64, device="{device}")
+assert longwave.comba_forward(*comba).isfinite().all()
+comba.g[0, 69, 1] = 0.5
+pytest.raises(ValueError, longwave.comba_forward, *comba).match(r"\\bg\\b")
+
+for name, index in ("frame_table", (1, 1)), ("cache_frames", 1):
+    video = inputs.video([0, 2], 1, 8, 1, 64, device="{device}")
+    video.frame_table[0] = -1
+    assert longwave.causal_video_cache_attention(*video).isfinite().all()
+    getattr(video, name)[index] = 99
+    pytest.raises(ValueError, longwave.causal_video_cache_attention, *video).match(name)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"LONGWAVE_CHECK": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,49 @@
+"""A GPU call only enqueues work on the current stream."""
+
+import pytest
+import torch
+from operators import VIDEO, every_operator, tensors
+from reference import inputs
+
+pytestmark = pytest.mark.gpu
+
+
+def capture(operator, args):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        o = operator.call(*args)
+    return graph, o
+
+
+@every_operator
+def test_a_graph_replays_on_new_contents(operator):
+    args = operator.sample(1300, device="cuda")
+    graph, o = capture(operator, args)
+    for seed in (1, 2):
+        fresh = operator.sample(1300, device="cuda", seed=seed)
+        for name, x in tensors(args).items():
+            x.copy_(getattr(fresh, name))
+        graph.replay()
+        assert torch.equal(o, operator.call(*fresh))
+
+
+def test_a_graph_follows_the_counts_on_the_device():
+    args = inputs.video([12, 12], 1, 400, 20, 128, device="cuda")
+    graph, o = capture(VIDEO, args)
+    for counts in ([0, 0], [0, 12], [7, 1], [12, 12]):
+        args.cache_frames.copy_(torch.tensor(counts))
+        graph.replay()
+        assert torch.equal(o, VIDEO.call(*args))
+
+
+@every_operator
+def test_two_streams_do_not_disturb_each_other(operator):
+    work = {torch.cuda.Stream(): operator.sample(length, device="cuda") for length in (2500, 4000)}
+    alone = {stream: operator.call(*args) for stream, args in work.items()}
+    torch.cuda.synchronize()
+    together = []
+    for stream in list(work) * 10:
+        with torch.cuda.stream(stream):
+            together.append((stream, operator.call(*work[stream])))
+    torch.cuda.synchronize()
+    assert all(torch.equal(o, alone[stream]) for stream, o in together)

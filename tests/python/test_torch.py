@@ -1,0 +1,86 @@
+"""The operators behave as PyTorch's own do."""
+
+import pytest
+import torch
+from operators import BASED, COMBA, VIDEO, every_operator, mapped, tensors
+
+
+@every_operator
+def test_scale(operator, device):
+    operator.check(operator.sample(100, device=device), scale=0.3)
+
+
+@every_operator
+def test_inputs_are_left_untouched(operator, device):
+    args = operator.sample(100, device=device)
+    before = mapped(args, torch.clone)
+    operator.call(*args)
+    torch.testing.assert_close(tensors(args), tensors(before), rtol=0, atol=0, equal_nan=True)
+
+
+@every_operator
+def test_the_same_inputs_give_the_same_bits(operator, device):
+    args = operator.sample(300, device=device)
+    first = operator.call(*args)
+    assert all(torch.equal(operator.call(*args), first) for _ in range(3))
+
+
+@every_operator
+def test_autocast_casts_activations_and_nothing_else(operator, dtype, device):
+    args = operator.sample(70, dtype=dtype, device=device)
+    with torch.autocast(device, dtype):
+        o = operator.call(*mapped(args, torch.Tensor.float, operator.activations))
+    assert o.dtype == dtype
+    assert torch.equal(o, operator.call(*args))
+
+
+@every_operator
+def test_inference_mode(operator, device):
+    with torch.inference_mode():
+        operator.check(operator.sample(70, device=device))
+
+
+@every_operator
+def test_a_backward_pass_raises_for_every_input(operator, device):
+    args = operator.sample(8, device=device)
+    for name, x in tensors(args).items():
+        if x.is_floating_point():
+            o = operator.call(*args._replace(**{name: x.clone().requires_grad_()}))
+            assert o.requires_grad, name
+            with pytest.raises(NotImplementedError, match="no backward pass"):
+                o.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("operator", "options"),
+    [
+        (COMBA, [None]),
+        (BASED, [None, True]),
+        (VIDEO, [None, False, None]),
+        (VIDEO, [1.0, True, None]),
+    ],
+    ids=["comba", "based", "video", "video with lse"],
+)
+def test_the_schema_and_the_fake_kernel_tell_the_truth(operator, options, device):
+    # opcheck would take a NaN in an unused slot for an input that changed.
+    args = mapped(operator.sample(70, device=device), torch.nan_to_num)
+    registered = getattr(torch.ops.longwave, operator.call.__name__).default
+    checks = ("test_schema", "test_faketensor")
+    verdicts = torch.library.opcheck(registered, (*args, *options), test_utils=checks)
+    assert verdicts == dict.fromkeys(checks, "SUCCESS")
+
+
+@every_operator
+def test_compiles_as_one_graph_for_any_length(operator, device):
+    compiled = torch.compile(operator.call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (70, 129):
+        args = operator.sample(length, device=device)
+        assert torch.equal(compiled(*args), operator.call(*args))
+
+
+def test_compiles_with_lse_and_frame_bias(device):
+    args = VIDEO.sample(70, device=device)
+    options = {"return_lse": True, "frame_bias": torch.ones(2, 3, device=device)}
+    compiled = torch.compile(VIDEO.call, fullgraph=True, backend="aot_eager")
+    got, want = compiled(*args, **options), VIDEO.call(*args, **options)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
