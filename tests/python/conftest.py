@@ -1,15 +1,5 @@
-import hypothesis
 import pytest
 import torch
-
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=15,
-    deadline=None,
-    suppress_health_check=[hypothesis.HealthCheck.too_slow],
-)
-hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):

@@ -1,11 +1,20 @@
 """Laws that hold at every size, tried on sizes that Hypothesis picks."""
 
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from operators import BASED, COMBA, VIDEO, mapped
 from reference import inputs
 from reference.accuracy import assert_accurate
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=15,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 few = st.integers(1, 3)
 lengths = st.integers(1, 200)
