@@ -1,11 +1,11 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
-#include <type_traits>
 
 namespace longwave {
 
@@ -58,9 +58,8 @@ struct BasicTensorView {
   }
 
   /// What may be written may be read.
-  operator BasicTensorView<const void>() const  // NOLINT(*-explicit-*)
-    requires(!std::is_const_v<Void>)
-  {
+  template <std::same_as<const void> ConstVoid>
+  operator BasicTensorView<ConstVoid>() const {
     return {data, dtype, device, rank, shape, strides};
   }
 };
