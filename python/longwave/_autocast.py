@@ -7,7 +7,7 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Returns the tensors in the autocast dtype of their device, or as they are outside autocast."""
+    """Casts to the autocast dtype of the tensors' device. Outside autocast it changes nothing."""
     device_type = "cuda" if tensors[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(device_type):
         return tensors

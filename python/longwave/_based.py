@@ -1,11 +1,10 @@
 """Based: causal linear attention with a second-order Taylor weight."""
 
-import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
 from longwave._autograd import call_forward_only
-from longwave._library import ops
+from longwave._library import ops, register_fake
 
 _operator = ops.parallel_based.default
 
@@ -33,6 +32,6 @@ def parallel_based(
     return o
 
 
-@torch.library.register_fake(_operator)
+@register_fake(_operator)
 def _(q: Tensor, k: Tensor, v: Tensor, scale: float | None, use_norm: bool) -> Tensor:
     return v.new_empty(v.shape)

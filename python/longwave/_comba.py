@@ -1,11 +1,10 @@
 """Comba: the gated delta rule with a separate read key."""
 
-import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
 from longwave._autograd import call_forward_only
-from longwave._library import ops
+from longwave._library import ops, register_fake
 
 _operator = ops.comba_forward.default
 
@@ -36,7 +35,7 @@ def comba_forward(
     return o
 
 
-@torch.library.register_fake(_operator)
+@register_fake(_operator)
 def _(
     q: Tensor, k: Tensor, v: Tensor, p: Tensor, beta: Tensor, g: Tensor, scale: float | None
 ) -> Tensor:

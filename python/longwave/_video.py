@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longwave._autocast import autocast
 from longwave._autograd import call_forward_only
-from longwave._library import ops
+from longwave._library import ops, register_fake
 
 _operator = ops.causal_video_cache_attention.default
 
@@ -87,7 +87,7 @@ def causal_video_cache_attention(
     return result if return_lse else result[0]
 
 
-@torch.library.register_fake(_operator)
+@register_fake(_operator)
 def _(
     q: Tensor,
     k_new: Tensor,
