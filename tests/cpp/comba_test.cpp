@@ -1,0 +1,103 @@
+#include "longwave/comba.h"
+
+#include <cstdlib>
+#include <iostream>
+
+#include "support.h"
+
+namespace longwave {
+namespace {
+
+// Two tokens with K = 2 and V = 1. The first writes u = 0.5 * 4, so S = (2, 0) and o = 2. The
+// second halves S, reads 1 * 3 from it and writes u = 2 (5 - 3), so S = (1, 4) and o = 1 + 2 * 4.
+class CombaTest : public testing::Test {
+ protected:
+  Floats q{1, 1, 1, 2}, k{1, 0, 0, 1}, p{9, 9, 3, 7};
+  Floats v{4, 5}, beta{0.5, 2}, g{-1, std::log(0.5F)};
+  Floats o = poisoned(2);
+  CombaArgs args{.q = view_of(q, {1, 2, 1, 2}),
+                 .k = view_of(k, {1, 2, 1, 2}),
+                 .v = view_of(v, {1, 2, 1, 1}),
+                 .p = view_of(p, {1, 2, 1, 2}),
+                 .beta = view_of(beta, {1, 2, 1}),
+                 .g = view_of(g, {1, 2, 1}),
+                 .o = view_of(o, {1, 2, 1, 1}),
+                 .scale = 1.F};
+};
+
+TEST_F(CombaTest, ReadsTheStateAfterItsDecay) {
+  run(args);
+  EXPECT_THAT(o, is_near({2, 9}));
+}
+
+TEST_F(CombaTest, ScalesByTheInverseRootOfKByDefault) {
+  args.scale.reset();
+  run(args);
+  EXPECT_THAT(o, is_near({2 / std::sqrt(2.F), 9 / std::sqrt(2.F)}));
+}
+
+TEST_F(CombaTest, AGateOfMinusInfinityForgetsEverything) {
+  g[1] = -INFINITY;
+  run(args);
+  EXPECT_THAT(o, is_near({2, 20}));
+}
+
+TEST_F(CombaTest, ValueHeadsShareTheirKeyHead) {
+  // One token with two key heads, whose q . k are 1 and 2, and four value heads.
+  args.q = view_of(q, {1, 1, 2, 2});
+  args.k = args.p = view_of(k, {1, 1, 2, 2});
+  v = {1, 2, 3, 4};
+  o = poisoned(4);
+  args.v = view_of(v, {1, 1, 4, 1});
+  args.o = view_of(o, {1, 1, 4, 1});
+  args.beta = view_of(beta, {1, 1, 4});
+  args.g = view_of(g, {1, 1, 4});
+  args.beta.strides = args.g.strides = {};
+  run(args);
+  EXPECT_THAT(o, is_near({0.5, 1, 3, 4}));
+}
+
+TEST_F(CombaTest, AnEmptyBatchNeedsNoMemory) {
+  for (TensorView* view : {&args.q, &args.k, &args.v, &args.p, &args.beta, &args.g}) {
+    view->shape[0] = 0;
+    view->data = nullptr;
+  }
+  args.o.shape[0] = 0;
+  args.o.data = nullptr;
+  EXPECT_EQ(workspace_bytes(args), 0U);
+  EXPECT_NO_THROW(run(args));
+}
+
+TEST_F(CombaTest, RefusalsNameTheArgument) {
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.q.shape[3] = 257; }),
+            "q: expected K from 1 to 256, got 257");
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.v.shape[3] = 513; }),
+            "v: expected V from 0 to 512, got 513");
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.p.shape[1] = 1; }),
+            "p: expected the shape of q, (1, 2, 1, 2), got (1, 1, 1, 2)");
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.q.shape[2] = a.k.shape[2] = a.p.shape[2] = 2; }),
+            "v: expected a multiple of the 2 heads of q, got 1");
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.g.rank = 2; }),
+            "g: expected shape (B, T, HV) = (1, 2, 1), got (1, 2)");
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.beta.dtype = DType::kFloat16; }),
+            "beta: expected float32 or the dtype of v, float32, got float16");
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.k.device = 1; }),
+            "k: expected the device of q, cpu, got cuda:1");
+  EXPECT_THAT(o, testing::Each(testing::IsNan()));
+}
+
+TEST_F(CombaTest, APositiveGateIsRefusedWhenChecksAreOn) {
+  g[1] = 0.25;
+  // The environment is read once, so the call needs a fresh process.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto run_checked = [&] {
+    setenv("LONGWAVE_CHECK", "1", 1);
+    std::cerr << refusal_of([&] { run(args); });
+    std::exit(0);
+  };
+  EXPECT_EXIT(run_checked(), testing::ExitedWithCode(0),
+              testing::HasSubstr("g[0, 1, 0]: expected a log gate in [-inf, 0], got 0.25"));
+}
+
+}  // namespace
+}  // namespace longwave
