@@ -38,7 +38,6 @@ class Argument {
   /// Checks that `view` describes memory at all.
   Argument(std::string_view name, const TensorView& view);
 
-  // NOLINTBEGIN(modernize-use-nodiscard): the last check of a chain has no use for its result.
   /// `axes` names the extents, as in "(B, T, H, K)".
   const Argument& has_shape(std::string_view axes,
                             std::initializer_list<std::int64_t> extents) const;
@@ -52,7 +51,6 @@ class Argument {
   const Argument& is_on_device_of(const Argument& other) const;
   /// Has its shape, dtype and device.
   const Argument& is_like(const Argument& other) const;
-  // NOLINTEND(modernize-use-nodiscard)
 
  private:
   std::string_view name_;
