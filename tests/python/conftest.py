@@ -7,11 +7,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sanitizer: small GPU cases to run under compute-sanitizer")
 
 
-def pytest_collection_modifyitems(items):
-    needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(needs_gpu)
+def pytest_runtest_setup(item):
+    if "gpu" in item.keywords and not torch.cuda.is_available():
+        pytest.skip("no GPU was found")
 
 
 @pytest.fixture(scope="session", autouse=True)
