@@ -1,3 +1,8 @@
+import os
+
+# Spinning threads make small tensor operations several times slower on a machine that is busy.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

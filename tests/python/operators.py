@@ -29,7 +29,7 @@ class Operator:
 
 @contextmanager
 def one_thread():
-    """For a loop over tokens, whose small steps crawl when threads wait for a busy core."""
+    """For a loop over tokens, whose steps take less time than waking a thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
