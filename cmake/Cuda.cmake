@@ -35,4 +35,5 @@ add_kernels(longwave_portable "${CMAKE_CUDA_ARCHITECTURES}" src/*/portable/*.cu 
 
 file(GLOB launch_sources CONFIGURE_DEPENDS src/*/gpu.cpp src/runtime/*.cpp)
 target_sources(longwave PRIVATE ${launch_sources})
+set_target_properties(longwave PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(longwave PRIVATE CUDA::cudart_static)
