@@ -1,0 +1,111 @@
+// Blocks of 16 x 16 held by a warp, in the layout that mma.sync and wgmma share.
+//
+// A lane holds elements 0 to 7, in adjacent pairs. With r = lane / 4 and c = 2 (lane % 4):
+//
+//                  columns c, c + 1    columns c + 8, c + 9
+//     row r              0  1                 4  5
+//     row r + 8          2  3                 6  7
+//
+// So a product, rounded in place, is the left operand of the next one. Wider matrices are arrays
+// of blocks; the four warps of a warpgroup stack theirs to 64 rows.
+#pragma once
+
+#include <cstdint>
+
+#include "device/numeric.cuh"
+
+namespace longwave::device {
+
+inline constexpr int kBlock = 16;
+
+/// 16-bit elements.
+struct Fragment {
+  Pair pairs[4];
+};
+
+/// fp32 elements.
+struct Accumulator {
+  float x[8];
+};
+
+/// Which of the lane's two rows an element is in.
+constexpr int row_half(int element) { return element / 2 % 2; }
+__device__ inline int row_of(int element) { return lane_index() / 4 + 8 * row_half(element); }
+__device__ inline int column_of(int element) {
+  return 2 * (lane_index() % 4) + element % 2 + 8 * (element / 4);
+}
+
+/// One value for each of the lane's two rows.
+struct RowValues {
+  float x[2];
+
+  __device__ float operator[](int element) const { return x[row_half(element)]; }
+  __device__ static RowValues load(const float* block) {
+    return {block[row_of(0)], block[row_of(2)]};
+  }
+};
+
+/// One value for each of the lane's four columns.
+struct ColumnValues {
+  float x[4];
+
+  __device__ float operator[](int element) const { return x[element % 2 + 2 * (element / 4)]; }
+  __device__ static ColumnValues load(const float* block) {
+    const float2 left = *reinterpret_cast<const float2*>(block + column_of(0));
+    const float2 right = *reinterpret_cast<const float2*>(block + column_of(4));
+    return {left.x, left.y, right.x, right.y};
+  }
+};
+
+/// The block whose elements are `value(element)`.
+template <class Function>
+__device__ inline Accumulator generate(Function value) {
+  Accumulator block;
+#pragma unroll
+  for (int element = 0; element < 8; ++element) {
+    block.x[element] = value(element);
+  }
+  return block;
+}
+
+/// `block` times a number, RowValues or ColumnValues.
+template <class Factor>
+__device__ inline Accumulator operator*(const Accumulator& block, const Factor& factor) {
+  if constexpr (std::is_same_v<Factor, float>) {
+    return generate([&](int e) { return block.x[e] * factor; });
+  } else {
+    return generate([&](int e) { return block.x[e] * factor[e]; });
+  }
+}
+
+template <int Blocks, class Factor>
+__device__ inline void scale(Accumulator (&blocks)[Blocks], const Factor& factor) {
+#pragma unroll
+  for (Accumulator& block : blocks) {
+    block = block * factor;
+  }
+}
+
+template <class T>
+__device__ inline Fragment round_to(const Accumulator& block) {
+  return {pack<T>(block.x[0], block.x[1]), pack<T>(block.x[2], block.x[3]),
+          pack<T>(block.x[4], block.x[5]), pack<T>(block.x[6], block.x[7])};
+}
+
+template <class T, int Blocks>
+__device__ inline void round_to(Fragment (&to)[Blocks], const Accumulator (&from)[Blocks]) {
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    to[i] = round_to<T>(from[i]);
+  }
+}
+
+template <class T>
+__device__ inline Accumulator widen(const Fragment& block) {
+  return generate([&](int e) {
+    const float2 pair = unpack<T>(block.pairs[e / 2]);
+    return e % 2 == 0 ? pair.x : pair.y;
+  });
+}
+
+}  // namespace longwave::device

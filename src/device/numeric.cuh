@@ -1,0 +1,105 @@
+// Pairs of 16-bit floats in one register, and the little warp arithmetic that every kernel needs.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "longwave/tensor.h"
+
+namespace longwave::device {
+
+using BFloat16 = __nv_bfloat16;
+using Float16 = __half;
+
+/// Two adjacent 16-bit elements, the first in the low half.
+using Pair = std::uint32_t;
+
+template <class T>
+inline constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
+
+/// Calls `function.operator()<T>()` with the element type of a 16-bit `dtype`.
+template <class Function>
+void with_element_type(DType dtype, Function function) {
+  if (dtype == DType::kFloat16) {
+    function.template operator()<Float16>();
+  } else {
+    function.template operator()<BFloat16>();
+  }
+}
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+template <class T>
+using Vector2 = std::conditional_t<kIsFloat16<T>, __half2, __nv_bfloat162>;
+
+template <class T>
+__device__ inline Vector2<T> as_vector(Pair pair) {
+  return reinterpret_cast<const Vector2<T>&>(pair);
+}
+
+template <class Vector>
+__device__ inline Pair as_pair(Vector vector) {
+  return reinterpret_cast<const Pair&>(vector);
+}
+
+template <class T>
+__device__ inline Pair pack(float first, float second) {
+  if constexpr (kIsFloat16<T>) {
+    return as_pair(__floats2half2_rn(first, second));
+  } else {
+    return as_pair(__floats2bfloat162_rn(first, second));
+  }
+}
+
+template <class T>
+__device__ inline float2 unpack(Pair pair) {
+  if constexpr (kIsFloat16<T>) {
+    return __half22float2(as_vector<T>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+template <class T>
+__device__ inline Pair multiply(Pair a, Pair b) {
+  return as_pair(__hmul2(as_vector<T>(a), as_vector<T>(b)));
+}
+
+/// 2^x in one instruction, to two units in the last place; results under 2^-126 are zero.
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
+
+/// Broadcast, so that the compiler knows that branches on it are uniform.
+__device__ inline int warp_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpThreads), 0);
+}
+
+/// Reductions over the four lanes that hold one row of a fragment.
+__device__ inline float row_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+__device__ inline float row_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+/// The warp's largest `magnitude`, none of which is negative: such floats order as their bits do.
+__device__ inline float warp_max(float magnitude) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(magnitude)));
+}
+
+}  // namespace longwave::device

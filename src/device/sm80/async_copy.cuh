@@ -1,0 +1,41 @@
+// Tiles copied from global memory by cp.async.
+#pragma once
+
+#include <cstdint>
+
+#include "device/tile.cuh"
+
+namespace longwave::device {
+
+/// Starts to fill `tile` from a matrix of `rows` x `columns` with 16-byte aligned rows, and with
+/// zeros beyond it. `thread` counts the `Threads` threads that take part.
+template <int Threads, class T, int Rows, int Columns>
+__device__ inline void copy_async(Tile<T, Rows, Columns>& tile, const T* source,
+                                  std::int64_t row_stride, int rows, int columns, int thread) {
+  constexpr int kPieces = Columns / 8;
+  constexpr int kRowsAtOnce = Threads / kPieces;
+  static_assert(Threads % kPieces == 0);
+  const int column = thread % kPieces * 8;
+  const int bytes = 2 * min(max(columns - column, 0), 8);
+  const T* from = source + thread / kPieces * row_stride + column;
+#pragma unroll
+  for (int first = 0; first < Rows; first += kRowsAtOnce, from += kRowsAtOnce * row_stride) {
+    const int row = first + thread / kPieces;
+    if (first + kRowsAtOnce <= Rows || row < Rows) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile.address(row, column)),
+                   "l"(from), "r"(row < rows ? bytes : 0)
+                   : "memory");
+    }
+  }
+}
+
+/// Closes a group of copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most `Pending` of this thread's groups are in flight.
+template <int Pending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace longwave::device

@@ -1,0 +1,75 @@
+// Products of one warp's fragments, and their loads from shared memory.
+#pragma once
+
+#include "device/fragment.cuh"
+#include "device/tile.cuh"
+
+namespace longwave::device {
+
+/// The 16 x 16 block of `tile` that starts at (row, column).
+template <class AnyTile>
+__device__ inline Fragment load_block(const AnyTile& tile, int row, int column) {
+  const int lane = lane_index();
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
+               : "r"(tile.address(row + lane % 16, column + lane / 16 * 8))
+               : "memory");
+  return f;
+}
+
+/// The transpose of that block.
+template <class AnyTile>
+__device__ inline Fragment load_transposed(const AnyTile& tile, int row, int column) {
+  const int lane = lane_index();
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
+               : "r"(tile.address(row + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * 8))
+               : "memory");
+  return f;
+}
+
+template <class AnyTile>
+__device__ inline void store_block(AnyTile& tile, int row, int column, const Fragment& f) {
+  const int lane = lane_index();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(f.pairs[0]),
+               "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]),
+               "r"(tile.address(row + lane % 16, column + lane / 16 * 8))
+               : "memory");
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto address = tile.address(row + row_of(2 * i), column + i / 2 * 8) + lane % 4 * 4;
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(f.pairs[i]) : "memory");
+  }
+#endif
+}
+
+/// Eight columns of a product: sums += a b, where the lane holds rows (c, c + 1) and (c + 8, c + 9)
+/// of column r of b.
+template <class T>
+__device__ inline void mma_half(float* sums, const Fragment& a, Pair b_top, Pair b_bottom) {
+#define LONGWAVE_MMA(type)                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b_top), \
+        "r"(b_bottom))
+  if constexpr (kIsFloat16<T>) {
+    LONGWAVE_MMA("f16");
+  } else {
+    LONGWAVE_MMA("bf16");
+  }
+#undef LONGWAVE_MMA
+}
+
+/// sums += a b^T
+template <class T>
+__device__ inline void mma_abt(Accumulator& sums, const Fragment& a, const Fragment& b) {
+  mma_half<T>(sums.x, a, b.pairs[0], b.pairs[2]);
+  mma_half<T>(sums.x + 4, a, b.pairs[1], b.pairs[3]);
+}
+
+}  // namespace longwave::device

@@ -1,0 +1,98 @@
+// Hand-over of shared-memory buffers between warps with different roles.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "device/numeric.cuh"
+
+namespace longwave::device {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+
+/// The most dynamic shared memory that a block can have.
+inline constexpr std::size_t kSharedLimit = std::size_t{227} * 1024;
+
+/// Sets the registers of each thread in the warpgroup, which all started with `AtLaunch`.
+template <int Count, int AtLaunch>
+__device__ inline void set_registers() {
+  if constexpr (Count > AtLaunch) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  } else if constexpr (Count < AtLaunch) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+  }
+}
+
+/// Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
+__device__ inline void fence_for_async_units() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+/// An mbarrier.
+struct Barrier {
+  std::uint64_t state;
+
+  __device__ void init(std::uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
+  __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state); }
+
+  /// One arrival for what all the warp's lanes have done.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (lane_index() == 0) {
+      arrive();
+    }
+  }
+
+  /// Arrives, and holds the phase open until TMA has delivered `bytes`.
+  __device__ void arrive_and_expect(std::uint32_t bytes) {
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                         cuda::ptx::space_shared, &state, bytes);
+  }
+
+  __device__ void wait(std::uint32_t parity) {
+    [[maybe_unused]] int attempts = 0;
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) {
+#ifdef LONGWAVE_BOUNDED_WAITS
+      if (++attempts == 1 << 20) {
+        __trap();
+      }
+#endif
+    }
+  }
+};
+
+/// Buffers used in turn: use n takes slot n % Slots, once use n - Slots is drained.
+///
+/// A barrier tells only two phases apart, so a waiter must see each of its phases. When `Sharers`
+/// parties take turns at waiting, there are that many barriers a slot, and each keeps its waiter.
+template <int Slots, int Sharers = 1>
+class Ring {
+ public:
+  __device__ void init(int arrivals_to_fill, int arrivals_to_drain) {
+    for (unsigned i = 0; i < kBarriers; ++i) {
+      filled_[i].init(arrivals_to_fill);
+      drained_[i].init(arrivals_to_drain);
+    }
+  }
+
+  __device__ static unsigned slot(unsigned use) { return use % Slots; }
+  __device__ Barrier& filled(unsigned use) { return filled_[use % kBarriers]; }
+  __device__ Barrier& drained(unsigned use) { return drained_[use % kBarriers]; }
+
+  __device__ void wait_filled(unsigned use) { filled(use).wait(use / kBarriers % 2); }
+  __device__ void wait_drained(unsigned use) { drained(use).wait(use / kBarriers % 2); }
+  __device__ void wait_free(unsigned use) {
+    if (use >= Slots) {
+      wait_drained(use - Slots);
+    }
+  }
+
+ private:
+  static constexpr unsigned kBarriers = Slots * Sharers;
+
+  Barrier filled_[kBarriers];
+  Barrier drained_[kBarriers];
+};
+
+}  // namespace longwave::device

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include "longwave/tensor.h"
+
+namespace longwave::device {
+
+/// What a kernel needs of a tensor: its address and the strides of its first three axes.
+template <class Void>
+struct BasicStrided {
+  Void* data = nullptr;
+  std::int64_t strides[3] = {};
+
+  BasicStrided() = default;
+  explicit BasicStrided(const BasicTensorView<Void>& view)
+      : data(view.data), strides{view.strides[0], view.strides[1], view.strides[2]} {}
+
+  template <class T>
+  [[nodiscard]] constexpr auto* at(std::int64_t i, std::int64_t j = 0, std::int64_t k = 0) const {
+    using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
+    return static_cast<Element*>(data) + i * strides[0] + j * strides[1] + k * strides[2];
+  }
+};
+
+using Strided = BasicStrided<const void>;
+using MutableStrided = BasicStrided<void>;
+
+template <class Integer>
+constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> size) {
+  return (count + size - 1) / size;
+}
+
+}  // namespace longwave::device

@@ -1,0 +1,37 @@
+// Matrices of 16-bit elements in shared memory.
+#pragma once
+
+#include <cstdint>
+
+namespace longwave::device {
+
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The block's dynamic shared memory, as the kernel's own structure.
+template <class Layout>
+__device__ inline Layout& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared_bytes[];
+  return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
+}
+
+/// A row-major matrix cut into panels of at most 64 columns. Within a panel the 16-byte pieces of
+/// each row are permuted as TMA and wgmma expect, which also keeps ldmatrix free of bank conflicts.
+template <class T, int Rows, int Columns>
+struct alignas(1024) Tile {
+  static constexpr int kPanelColumns = Columns < 64 ? Columns : 64;
+  static constexpr int kPanels = Columns / kPanelColumns;
+  static_assert(sizeof(T) == 2 && Rows % 8 == 0 && Columns % kPanelColumns == 0);
+
+  T panels[kPanels][Rows][kPanelColumns];
+
+  /// The address of the eight elements that start at `column`, a multiple of 8.
+  [[nodiscard]] __device__ std::uint32_t address(unsigned row, unsigned column) const {
+    constexpr unsigned kPieces = kPanelColumns / 8;
+    const unsigned piece = (column / 8 % kPieces) ^ (row / (8 / kPieces) % kPieces);
+    return shared_address(this) + ((column / kPanelColumns * Rows + row) * kPieces + piece) * 16;
+  }
+};
+
+}  // namespace longwave::device

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "longwave/tensor.h"
+
+namespace longwave {
+
+/// Lets TMA move tiles of `tile_tokens` tokens of one head, 64 columns at a time, to and from
+/// `view`: a 16-bit tensor ([outer,] batch, token, head, column) that is aligned as
+/// GpuCall::aligned_input makes it, and not empty.
+CUtensorMap make_tile_map(const TensorView& view, int tile_tokens);
+
+}  // namespace longwave
