@@ -1,0 +1,87 @@
+// The Taylor weight as an inner product of 160 features of 16 dimensions.
+//
+// Products of dimensions are symmetric, so rotations of a vector x reach them all. Each shift d
+// from 0 to 4 gives two blocks of 16 features, with indices modulo 16:
+//
+//     shift      near block       far block
+//     0          x_i x_i          x_i x_(i+8) for i < 8, then eight times the constant
+//     1, 2, 3    x_i x_(i+d)      x_i x_(i+d+8)
+//     4          x_i x_(i+4)      x_i
+//
+// In fp16 a vector is first scaled by a power of two, `one`, which then also stands for the 1 in
+// the constant and linear features: all 160 are too large by one^2, and none overflows.
+#pragma once
+
+#include "device/fragment.cuh"
+
+namespace longwave::based {
+
+using namespace device;
+
+inline constexpr int kKeyDim = 16;
+inline constexpr int kShifts = 5;
+inline constexpr int kFeatures = 2 * kShifts * kBlock;
+
+/// Two registers of a fragment that hold dimensions i and i + 8.
+struct Dimensions {
+  Pair low;
+  Pair high;
+
+  /// Those of lane `source`. Past the middle the halves change places.
+  [[nodiscard]] __device__ Dimensions from_lane(int source, int width) const {
+    const Pair a = __shfl_sync(kAllLanes, low, source, width);
+    const Pair b = __shfl_sync(kAllLanes, high, source, width);
+    return source < width ? Dimensions{a, b} : Dimensions{b, a};
+  }
+};
+
+struct Features {
+  Dimensions near;
+  Dimensions far;
+};
+
+/// `y` is `x` rotated by `shift`.
+template <class T>
+__device__ inline Features features_of(const Dimensions& x, const Dimensions& y, int shift,
+                                       Pair one) {
+  const bool linear = shift == kShifts - 1;
+  const bool constant = shift == 0;
+  return {{multiply<T>(x.low, y.low), multiply<T>(x.high, y.high)},
+          {multiply<T>(x.low, linear ? one : y.high),
+           multiply<T>(constant ? one : x.high, linear || constant ? one : y.low)}};
+}
+
+/// The coefficients of a shift's near and far features in 1 + s + s^2 / 2, for rows i and i + 8.
+__device__ inline RowValues coefficients(int shift, bool far, float scale) {
+  const float square = scale * scale;
+  if (shift == 0) {
+    return far ? RowValues{square, 1.0F / 8} : RowValues{square / 2, square / 2};
+  }
+  return far && shift == kShifts - 1 ? RowValues{scale, scale} : RowValues{square, square};
+}
+
+/// The power of two that brings a positive `magnitude` to between 2^Exponent and twice that.
+template <int Exponent>
+__device__ inline float fit(float magnitude) {
+  const int exponent = min(max(__float_as_int(magnitude) >> 23, 127 - 100), 127 + 100);
+  return __int_as_float((2 * 127 + Exponent - exponent) << 23);
+}
+
+/// The reciprocal of a power of two.
+__device__ inline float unfit(float power) {
+  return __int_as_float((254 << 23) - __float_as_int(power));
+}
+
+/// The `one` of fp16 vectors whose largest element has this magnitude.
+__device__ inline float fit_vector(float magnitude) { return fit<6>(fmaxf(magnitude, 1)); }
+
+__device__ inline Pair larger_magnitudes(Pair a, Pair b) {
+  return as_pair(__hmax2(__habs2(as_vector<Float16>(a)), __habs2(as_vector<Float16>(b))));
+}
+
+__device__ inline float larger_half(Pair magnitudes) {
+  const float2 both = unpack<Float16>(magnitudes);
+  return fmaxf(both.x, both.y);
+}
+
+}  // namespace longwave::based
