@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "longwave/context.h"
@@ -9,19 +10,32 @@
 
 namespace longwave {
 
-/// The gated delta rule with a separate read key. For each sequence and head, a (K, V) state S
-/// starts at zero, and each token does
+/// Which state a token's read key sees.
+enum class CombaRead : std::uint8_t {
+  kAfterDecay,   ///< u = beta (v - exp(g) S^T p)
+  kBeforeDecay,  ///< u = beta (v - S^T p)
+};
+
+/// The gated delta rule with a separate read key. Each sequence and value head has a (K, V) state
+/// S, and each token does
 ///
 ///     u = beta (v - exp(g) S^T p)      S = exp(g) S + k u^T      o = S^T (scale q)
+///
+/// The N sequences are the rows of the batch, or what `cu_seqlens` packs into its one row.
 struct CombaArgs {
-  TensorView q;                  ///< (B, T, H, K)
-  TensorView k;                  ///< (B, T, H, K)
-  TensorView v;                  ///< (B, T, HV, V), HV a multiple of H
-  TensorView p;                  ///< (B, T, H, K)
-  TensorView beta;               ///< (B, T, HV), fp32 or the dtype of v
-  TensorView g;                  ///< (B, T, HV), fp32 or the dtype of v; a log gate in [-inf, 0]
-  MutableTensorView o;           ///< like v
-  std::optional<float> scale{};  ///< K^-0.5 when absent
+  TensorView q;                   ///< (B, T, H, K)
+  TensorView k;                   ///< (B, T, H, K)
+  TensorView v;                   ///< (B, T, HV, V), HV a multiple of H
+  std::optional<TensorView> p{};  ///< (B, T, H, K); k when absent
+  TensorView beta;                ///< (B, T, HV), fp32 or the dtype of v
+  TensorView g;                   ///< (B, T, HV), fp32 or the dtype of v; a log gate in [-inf, 0]
+  MutableTensorView o;            ///< like v; zero past the end of `cu_seqlens`
+  std::optional<float> scale{};   ///< K^-0.5 when absent
+  CombaRead read = CombaRead::kAfterDecay;
+  bool l2norm = false;  ///< first replaces each of q, k and p by x / sqrt(x . x + 1e-6)
+  std::optional<TensorView> initial_state{};       ///< (N, HV, K, V) fp32; zero when absent
+  std::optional<MutableTensorView> final_state{};  ///< (N, HV, K, V) fp32
+  std::optional<TensorView> cu_seqlens{};  ///< (N + 1) int32 or int64, rising from 0 to at most T
 };
 
 std::size_t workspace_bytes(const CombaArgs& args);

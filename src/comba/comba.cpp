@@ -32,7 +32,7 @@ struct Comba {
         .has_width("K", 1, kMaxKeyDim)
         .is_floating();
     Argument("k", args.k).is_like(q);
-    Argument("p", args.p).is_like(q);
+    Argument("p", args.p.value_or(args.k)).is_like(q);
     v.has_shape("(B, T, HV, V)", {batch, tokens, kAny, kAny})
         .has_width("V", 0, kMaxValueDim)
         .has_dtype_of(q)

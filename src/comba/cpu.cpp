@@ -18,7 +18,7 @@ void run_head(const CombaArgs& args, std::int64_t b, std::int64_t head) {
   for (std::int64_t t = 0; t < args.q.shape[1]; ++t) {
     load_row(at(args.q, b, t, key_head), q);
     load_row(at(args.k, b, t, key_head), k);
-    load_row(at(args.p, b, t, key_head), p);
+    load_row(at(args.p.value_or(args.k), b, t, key_head), p);
     const float decay = std::exp(load(at(args.g, b, t, head)));
 
     // S = exp(g) S, then u = beta (v - S^T p)

@@ -20,7 +20,9 @@ void run_on_gpu(const CombaArgs& args, GpuCall& call) {
   CombaArgs aligned = args;
   aligned.q = call.aligned_input(args.q);
   aligned.k = call.aligned_input(args.k);
-  aligned.p = call.aligned_input(args.p);
+  if (args.p) {
+    aligned.p = call.aligned_input(*args.p);
+  }
   aligned.v = call.aligned_input(args.v);
   aligned.o = call.aligned_output(args.o);
   sm90::launch(aligned, call);

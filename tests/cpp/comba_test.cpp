@@ -45,7 +45,7 @@ TEST_F(CombaTest, AGateOfMinusInfinityForgetsEverything) {
 TEST_F(CombaTest, ValueHeadsShareTheirKeyHead) {
   // One token with two key heads, whose q . k are 1 and 2, and four value heads.
   args.q = view_of(q, {1, 1, 2, 2});
-  args.k = args.p = view_of(k, {1, 1, 2, 2});
+  args.p = args.k = view_of(k, {1, 1, 2, 2});
   v = {1, 2, 3, 4};
   o = poisoned(4);
   args.v = view_of(v, {1, 1, 4, 1});
@@ -58,7 +58,7 @@ TEST_F(CombaTest, ValueHeadsShareTheirKeyHead) {
 }
 
 TEST_F(CombaTest, AnEmptyBatchNeedsNoMemory) {
-  for (TensorView* view : {&args.q, &args.k, &args.v, &args.p, &args.beta, &args.g}) {
+  for (TensorView* view : {&args.q, &args.k, &args.v, &*args.p, &args.beta, &args.g}) {
     view->shape[0] = 0;
     view->data = nullptr;
   }
@@ -73,9 +73,9 @@ TEST_F(CombaTest, RefusalsNameTheArgument) {
             "q: expected K from 1 to 256, got 257");
   EXPECT_EQ(refusal_after(args, [](auto& a) { a.v.shape[3] = 513; }),
             "v: expected V from 0 to 512, got 513");
-  EXPECT_EQ(refusal_after(args, [](auto& a) { a.p.shape[1] = 1; }),
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.p->shape[1] = 1; }),
             "p: expected the shape of q, (1, 2, 1, 2), got (1, 1, 1, 2)");
-  EXPECT_EQ(refusal_after(args, [](auto& a) { a.q.shape[2] = a.k.shape[2] = a.p.shape[2] = 2; }),
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.q.shape[2] = a.k.shape[2] = a.p->shape[2] = 2; }),
             "v: expected a multiple of the 2 heads of q, got 1");
   EXPECT_EQ(refusal_after(args, [](auto& a) { a.g.rank = 2; }),
             "g: expected shape (B, T, HV) = (1, 2, 1), got (1, 2)");

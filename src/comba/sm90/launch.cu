@@ -20,7 +20,7 @@ void launch_with(const CombaArgs& args, GpuCall& call) {
   const Params params{
       .q = make_tile_map(args.q, kChunk),
       .k = make_tile_map(args.k, kChunk),
-      .p = make_tile_map(args.p, kChunk),
+      .p = make_tile_map(args.p.value_or(args.k), kChunk),
       .v = make_tile_map(args.v, kChunk),
       .o = make_tile_map(args.o, kChunk),
       .g = gate_tensor(args.g),
