@@ -62,6 +62,10 @@ TensorView input_view(std::string_view name, const Tensor& tensor) {
   return describe(name, tensor, tensor.const_data_ptr());
 }
 
+std::optional<TensorView> input_view(std::string_view name, const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(input_view(name, *tensor)) : std::nullopt;
+}
+
 MutableTensorView output_view(std::string_view name, const Tensor& tensor) {
   return describe(name, tensor, tensor.mutable_data_ptr());
 }
@@ -72,10 +76,10 @@ Tensor workspace_beside(const Tensor& tensor, std::size_t bytes) {
   return torch::stable::new_empty(tensor, {static_cast<std::int64_t>(bytes)}, ScalarType::Byte);
 }
 
-CUstream_st* current_stream(int device) {
+CUstream_st* current_stream_of(const Tensor& tensor) {
   void* stream = nullptr;
-  if (device != kCpu) {
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  if (tensor.is_cuda()) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(tensor.get_device_index(), &stream));
   }
   return static_cast<CUstream_st*>(stream);
 }

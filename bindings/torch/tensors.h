@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <cstddef>
+#include <optional>
 #include <string_view>
 
 #include "longwave/context.h"
@@ -14,18 +15,19 @@ using torch::stable::Tensor;
 
 /// `name` goes into the message if the core has no way to describe the tensor.
 TensorView input_view(std::string_view name, const Tensor& tensor);
+std::optional<TensorView> input_view(std::string_view name, const std::optional<Tensor>& tensor);
 MutableTensorView output_view(std::string_view name, const Tensor& tensor);
 
 /// Uninitialised and dense, whatever the strides of `model`.
 Tensor dense_like(const Tensor& model);
 Tensor workspace_beside(const Tensor& tensor, std::size_t bytes);
-CUstream_st* current_stream(int device);
+CUstream_st* current_stream_of(const Tensor& tensor);
 
 /// Runs an operator on PyTorch's current stream, with a workspace from PyTorch's allocator.
 template <class Args>
 void run_in_torch(const Args& args, const Tensor& output) {
   const std::size_t bytes = workspace_bytes(args);
-  Context context{.workspace_bytes = bytes, .stream = current_stream(args.o.device)};
+  Context context{.workspace_bytes = bytes, .stream = current_stream_of(output)};
   if (bytes == 0) {
     run(args, context);
     return;

@@ -22,13 +22,13 @@ def register_fake(operator: Any) -> Callable[[Callable[..., Any]], None]:
     names = [argument.name for argument in operator._schema.arguments]
 
     def register(fake: Callable[..., Any]) -> None:
-        def checked(q: Tensor, *rest: Any) -> Any:
+        def checked(first: Tensor, *rest: Any) -> Any:
             for name, x in zip(names[1:], rest, strict=True):
-                if isinstance(x, Tensor) and x.is_meta != q.is_meta:
+                if isinstance(x, Tensor) and x.is_meta != first.is_meta:
                     raise ValueError(
-                        f"{name}: expected the device of q, {q.device}, got {x.device}"
+                        f"{name}: expected the device of {names[0]}, {first.device}, got {x.device}"
                     )
-            return fake(q, *rest)
+            return fake(first, *rest)
 
         torch.library.register_fake(operator, checked)
 

@@ -15,7 +15,8 @@
 
 // The way from an operator's public functions to its back ends. An `Operator` has:
 //
-//     Args                          with `q`, `o` and `scale`
+//     Args                          its argument struct
+//     result(args)                  the tensor that is empty when there is no work; `o` if absent
 //     check(args)                   shapes, dtypes, devices and limits
 //     check_values(args, context)   the contents of tensors; on a GPU only with LONGWAVE_CHECK=1
 //     on_cpu(args), on_gpu(args, call)
@@ -23,20 +24,32 @@ namespace longwave::dispatch {
 
 template <class Args>
 Args with_scale(Args args) {
-  if (!args.scale) {
-    args.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(args.q.shape[3])));
+  if constexpr (requires { args.scale; }) {
+    if (!args.scale) {
+      args.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(args.q.shape[3])));
+    }
   }
   return args;
 }
 
 template <class Operator>
+TensorView result_of(const typename Operator::Args& args) {
+  if constexpr (requires { Operator::result(args); }) {
+    return Operator::result(args);
+  } else {
+    return args.o;
+  }
+}
+
+template <class Operator>
 std::size_t workspace_bytes(const typename Operator::Args& args) {
   Operator::check(args);
-  if (args.o.device == kCpu || is_empty(args.o)) {
+  const TensorView result = result_of<Operator>(args);
+  if (result.device == kCpu || is_empty(result)) {
     return 0;
   }
 #if LONGWAVE_CUDA
-  GpuCall call(args.o.device);
+  GpuCall call(result.device);
   Operator::on_gpu(with_scale(args), call);
   return call.workspace_bytes();
 #else
@@ -55,16 +68,17 @@ void run(const typename Operator::Args& args, const Context& context) {
   if (given < needed) {
     reject("workspace", concat("at least ", needed, " bytes"), given);
   }
-  if (is_empty(args.o)) {
+  const TensorView result = result_of<Operator>(args);
+  if (is_empty(result)) {
     return;
   }
-  if (args.o.device == kCpu) {
+  if (result.device == kCpu) {
     Operator::check_values(args, context);
     Operator::on_cpu(with_scale(args));
     return;
   }
 #if LONGWAVE_CUDA
-  GpuCall call(args.o.device, context);
+  GpuCall call(result.device, context);
   if (check_gpu_values) {
     Operator::check_values(args, context);
   }

@@ -26,10 +26,6 @@ void write(void* target, DType dtype, float value) {
 
 float load(const TensorView& element) { return read(element.data, element.dtype); }
 
-std::int32_t load_int32(const TensorView& element) {
-  return *static_cast<const std::int32_t*>(element.data);
-}
-
 void store(const MutableTensorView& element, float value) {
   write(element.data, element.dtype, value);
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 
 #include "longwave/tensor.h"
 #include "runtime/views.h"
@@ -11,8 +13,14 @@ namespace longwave {
 
 /// Of a view with no axes left.
 float load(const TensorView& element);
-std::int32_t load_int32(const TensorView& element);
 void store(const MutableTensorView& element, float value);
+
+/// The integer that a view with no axes left refers to.
+template <std::integral Integer, class Void>
+auto& element(const BasicTensorView<Void>& view) {
+  using Element = std::conditional_t<std::is_const_v<Void>, const Integer, Integer>;
+  return *static_cast<Element*>(view.data);
+}
 
 /// Of a view with one axis left, and as many leading `values` as it is long.
 void load_row(const TensorView& row, std::span<float> values);

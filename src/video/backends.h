@@ -1,5 +1,6 @@
 #pragma once
 
+#include "longwave/frame_cache.h"
 #include "longwave/video.h"
 
 namespace longwave {
@@ -11,5 +12,8 @@ namespace longwave::video {
 
 void run_on_cpu(const VideoAttentionArgs& args);
 void run_on_gpu(const VideoAttentionArgs& args, GpuCall& call);
+
+void write_frames_on_cpu(const FrameWriteArgs& args);
+void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call);
 
 }  // namespace longwave::video

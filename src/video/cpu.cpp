@@ -22,8 +22,8 @@ std::vector<Segment> visible_segments(const VideoAttentionArgs& args, std::int64
   const TensorView value_pool = shared_pool ? args.v_cache : at(args.v_cache, b);
 
   std::vector<Segment> segments;
-  for (std::int32_t frame = 0; frame < load_int32(at(args.cache_frames, b)); ++frame) {
-    const std::int32_t slot = load_int32(at(args.frame_table, b, frame));
+  for (std::int32_t frame = 0; frame < element<std::int32_t>(at(args.cache_frames, b)); ++frame) {
+    const std::int32_t slot = element<std::int32_t>(at(args.frame_table, b, frame));
     const float bias = args.frame_bias ? load(at(*args.frame_bias, b, frame)) : 0;
     if (bias != -INFINITY) {
       segments.push_back({at(key_pool, slot), at(value_pool, slot), bias});

@@ -5,23 +5,14 @@
 #include "runtime/elements.h"
 #include "runtime/host_copy.h"
 #include "video/backends.h"
+#include "video/checks.h"
 
 namespace longwave {
 namespace {
 
-constexpr std::int64_t kHeadDimStep = 8;
-constexpr std::int64_t kMaxHeadDim = 256;
-
 void check_chunk(const VideoAttentionArgs& args, const Argument& q) {
-  q.has_shape("(B, CQ * S, NH, D)", {kAny, kAny, kAny, kAny})
-      .has_width("D", kHeadDimStep, kMaxHeadDim)
-      .is_floating();
-  if (!is_multiple(args.q.shape[3], kHeadDimStep)) {
-    reject("q", concat("D to be a multiple of ", kHeadDimStep), args.q.shape[3]);
-  }
-  if (args.q.device != kCpu && args.q.dtype == DType::kFloat32) {
-    reject("q", "dtype bfloat16 or float16 on a GPU", "float32");
-  }
+  q.has_shape("(B, CQ * S, NH, D)", {kAny, kAny, kAny, kAny});
+  video::check_heads("q", args.q);
   Argument("k_new", args.k_new).is_like(q);
   Argument("v_new", args.v_new).is_like(q);
 }
@@ -98,12 +89,12 @@ struct VideoAttention {
     const std::int64_t slots = args.k_cache.shape[args.k_cache.rank - 4];
 
     for (std::int64_t b = 0; b < args.q.shape[0]; ++b) {
-      const std::int32_t count = load_int32(at(counts.view(), b));
+      const std::int32_t count = element<std::int32_t>(at(counts.view(), b));
       if (count < 0 || count > table_width) {
         reject(concat("cache_frames[", b, "]"), concat("a count in [0, ", table_width, "]"), count);
       }
       for (std::int32_t frame = 0; frame < count; ++frame) {
-        const std::int32_t slot = load_int32(at(table.view(), b, frame));
+        const std::int32_t slot = element<std::int32_t>(at(table.view(), b, frame));
         if (slot < 0 || slot >= slots) {
           reject(concat("frame_table[", b, ", ", frame, "]"), concat("a slot in [0, ", slots, ")"),
                  slot);

@@ -1,0 +1,115 @@
+#include "longwave/frame_cache.h"
+
+#include <limits>
+#include <numeric>
+#include <random>
+
+#include "support.h"
+#include "video/window.h"
+
+namespace longwave {
+namespace {
+
+using video::kNoSlot;
+using video::Placement;
+using video::Window;
+
+/// The frames that a pool holds, in the order of the table.
+std::vector<int> read_through_table(const Window& window, std::int64_t seen, const Ints& pool) {
+  std::vector<int> frames(window.held(seen));
+  for (std::size_t position = 0; position < frames.size(); ++position) {
+    frames[position] = pool.at(window.slot_at(position, seen));
+  }
+  return frames;
+}
+
+TEST(Window, BehavesAsAListThatDropsItsOldestFrameAfterTheSink) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  const auto up_to = [&](int most) { return std::uniform_int_distribution(0, most)(random); };
+  for (int capacity = 1; capacity <= 12; ++capacity) {
+    for (int sink = 0; sink < capacity; ++sink) {
+      const Window window{capacity, sink};
+      Ints list, pool(capacity);
+      int seen = 0, label = 0;
+      for (int step = 0; step < 60; ++step) {
+        const int appended = up_to(capacity - sink);
+        for (int index = 0; index < appended; ++index) {
+          pool.at(Placement{window, true, 0}.slot(index, seen)) = ++label;
+          list.push_back(label);
+          if (std::ssize(list) > capacity) {
+            list.erase(list.begin() + sink);
+          }
+        }
+        seen += appended;
+        ASSERT_EQ(read_through_table(window, seen, pool), list);
+
+        const int held = static_cast<int>(list.size());
+        const int first = up_to(held);
+        const Placement rewrite{window, false, step % 2 == 0 ? first : first - held};
+        for (int index = up_to(held - first) - 1; index >= 0; --index) {
+          pool.at(rewrite.slot(index, seen)) = list[first + index] = ++label;
+        }
+        ASSERT_EQ(read_through_table(window, seen, pool), list);
+      }
+    }
+  }
+}
+
+TEST(Window, NoCountLeadsOutsideThePool) {
+  using Limits = std::numeric_limits<std::int64_t>;
+  for (const std::int64_t seen :
+       Shape{Limits::min(), -1, 0, 2, 1LL << 31, video::kMostFramesSeen, Limits::max()}) {
+    for (int start = -5; start <= 5; ++start) {
+      for (const bool appends : {false, true}) {
+        EXPECT_THAT((Placement{{5, 2}, appends, start}.slot(2, seen)),
+                    testing::AllOf(testing::Ge(kNoSlot), testing::Lt(5)));
+      }
+    }
+  }
+}
+
+// One request with room for 3 frames, one of them a sink. A frame is one token of 8 channels.
+class FrameCacheTest : public testing::Test {
+ protected:
+  Floats keys = poisoned(24), values = poisoned(24), chunk = Floats(16);
+  Ints table = Ints(3), held{0};
+  std::int64_t seen = 0;
+  FrameWriteArgs args{
+      .cache = {.k_cache = view_of(keys, {1, 3, 1, 1, 8}),
+                .v_cache = view_of(values, {1, 3, 1, 1, 8}),
+                .frame_table = view_of(table, {1, 3}),
+                .cache_frames = view_of(held, {1}),
+                .frames_seen = MutableTensorView::dense(&seen, DType::kInt64, kCpu, {1}),
+                .sink = 1},
+      .k = view_of(chunk, {1, 2, 1, 8}),
+      .v = view_of(chunk, {1, 2, 1, 8})};
+};
+
+TEST_F(FrameCacheTest, ANewFrameTakesTheSlotOfTheOldestAfterTheSink) {
+  for (const float first : {0.F, 16.F}) {
+    std::iota(chunk.begin(), chunk.end(), first);
+    run(args);
+  }
+  EXPECT_EQ(seen, 4);
+  EXPECT_EQ(held, Ints{3});
+  EXPECT_EQ(table, (Ints{0, 2, 1}));
+  EXPECT_EQ((Floats{keys[0], keys[8], keys[16]}), (Floats{0, 24, 16}));
+  EXPECT_EQ(values, keys);
+}
+
+TEST_F(FrameCacheTest, RefusalsNameTheArgumentAndChangeNothing) {
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.cache.sink = 2; }),
+            "k: expected at most capacity - sink = 1 frames, got 2");
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.start = -1; }),
+            "start: expected a position with room for 2 of the 3 frames, got -1");
+  EXPECT_EQ(
+      refusal_after(args, [](auto& a) { a.start = 0; }),
+      "start: expected a position with room for 2 of the 0 frames that request 0 holds, got 0");
+  seen = -4;
+  EXPECT_EQ(refusal_of([&] { run(args); }),
+            "frames_seen[0]: expected a count in [0, 2^62], got -4");
+  EXPECT_THAT(keys, testing::Each(testing::IsNan()));
+}
+
+}  // namespace
+}  // namespace longwave
