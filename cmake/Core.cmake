@@ -10,6 +10,7 @@ add_library(longwave STATIC
   src/runtime/checks.cpp
   src/runtime/elements.cpp
   src/runtime/host_copy.cpp
+  src/runtime/sequence_checks.cpp
   src/runtime/settings.cpp)
 add_library(longwave::longwave ALIAS longwave)
 

@@ -5,7 +5,7 @@ root of the repository with `python -m`.
 """
 
 from reference.based import parallel_based
-from reference.comba import comba_forward
+from reference.comba import comba, comba_forward
 from reference.video import causal_video_cache_attention
 
-__all__ = ["causal_video_cache_attention", "comba_forward", "parallel_based"]
+__all__ = ["causal_video_cache_attention", "comba", "comba_forward", "parallel_based"]

@@ -1,16 +1,29 @@
 #include "longwave/comba.h"
 
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+#include <cstdint>
 #include <optional>
+#include <tuple>
 
 #include "tensors.h"
 
 namespace longwave::binding {
 namespace {
 
-Tensor comba_forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& p,
-                     const Tensor& beta, const Tensor& g, std::optional<double> scale) {
+CombaRead read_order(bool before_decay) {
+  return before_decay ? CombaRead::kBeforeDecay : CombaRead::kAfterDecay;
+}
+
+std::tuple<Tensor, std::optional<Tensor>> comba(const Tensor& q, const Tensor& k, const Tensor& v,
+                                                const std::optional<Tensor>& p, const Tensor& beta,
+                                                const Tensor& g, std::optional<double> scale,
+                                                bool before_decay, bool l2norm,
+                                                const std::optional<Tensor>& initial_state,
+                                                bool output_final_state,
+                                                const std::optional<Tensor>& cu_seqlens) {
   CombaArgs args{.q = input_view("q", q),
                  .k = input_view("k", k),
                  .v = input_view("v", v),
@@ -18,7 +31,42 @@ Tensor comba_forward(const Tensor& q, const Tensor& k, const Tensor& v, const Te
                  .beta = input_view("beta", beta),
                  .g = input_view("g", g),
                  .o = {},
-                 .scale = scale};
+                 .scale = scale,
+                 .read = read_order(before_decay),
+                 .l2norm = l2norm,
+                 .initial_state = input_view("initial_state", initial_state),
+                 .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
+  const Tensor o = dense_like(v);
+  args.o = output_view("o", o);
+  std::optional<Tensor> final_state;
+  if (output_final_state) {
+    const std::int64_t sequences =
+        cu_seqlens ? std::max<std::int64_t>(args.cu_seqlens->shape[0] - 1, 0) : args.v.shape[0];
+    final_state =
+        torch::stable::new_empty(v, {sequences, args.v.shape[2], args.k.shape[3], args.v.shape[3]},
+                                 torch::headeronly::ScalarType::Float);
+    args.final_state = output_view("final_state", *final_state);
+  }
+  run_in_torch(args, o);
+  return {o, final_state};
+}
+
+Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& p,
+                  const Tensor& beta, const Tensor& g, std::optional<double> scale,
+                  bool before_decay, bool l2norm, const Tensor& state,
+                  const std::optional<Tensor>& state_indices) {
+  CombaStepArgs args{.q = input_view("q", q),
+                     .k = input_view("k", k),
+                     .v = input_view("v", v),
+                     .p = input_view("p", p),
+                     .beta = input_view("beta", beta),
+                     .g = input_view("g", g),
+                     .o = {},
+                     .scale = scale,
+                     .read = read_order(before_decay),
+                     .l2norm = l2norm,
+                     .state = output_view("state", state),
+                     .state_indices = input_view("state_indices", state_indices)};
   Tensor o = dense_like(v);
   args.o = output_view("o", o);
   run_in_torch(args, o);
@@ -27,15 +75,20 @@ Tensor comba_forward(const Tensor& q, const Tensor& k, const Tensor& v, const Te
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("comba_forward", TORCH_BOX(&comba_forward));
+  library.impl("comba", TORCH_BOX(&comba));
+  library.impl("comba_step", TORCH_BOX(&comba_step));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
   library.def(
-      "comba_forward(Tensor q, Tensor k, Tensor v, Tensor p, Tensor beta, Tensor g, float? scale)"
-      " -> Tensor");
+      "comba(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
+      " bool before_decay, bool l2norm, Tensor? initial_state, bool output_final_state,"
+      " Tensor? cu_seqlens) -> (Tensor, Tensor?)");
+  library.def(
+      "comba_step(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
+      " bool before_decay, bool l2norm, Tensor(a!) state, Tensor? state_indices) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(longwave, CPU, library) { implement(library); }

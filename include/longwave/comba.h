@@ -33,12 +33,34 @@ struct CombaArgs {
   std::optional<float> scale{};   ///< K^-0.5 when absent
   CombaRead read = CombaRead::kAfterDecay;
   bool l2norm = false;  ///< first replaces each of q, k and p by x / sqrt(x . x + 1e-6)
-  std::optional<TensorView> initial_state{};       ///< (N, HV, K, V) fp32; zero when absent
-  std::optional<MutableTensorView> final_state{};  ///< (N, HV, K, V) fp32
+  std::optional<TensorView> initial_state{};  ///< (N, HV, K, V) fp32; zero when absent
+  std::optional<MutableTensorView>
+      final_state{};                       ///< (N, HV, K, V) fp32, apart from the initial one
   std::optional<TensorView> cu_seqlens{};  ///< (N + 1) int32 or int64, rising from 0 to at most T
+};
+
+/// Decoding: the same recurrence for one or a few tokens, on states that it updates in place.
+/// Members have the meaning of their namesakes in CombaArgs.
+struct CombaStepArgs {
+  TensorView q;
+  TensorView k;
+  TensorView v;
+  std::optional<TensorView> p{};
+  TensorView beta;
+  TensorView g;
+  MutableTensorView o;
+  std::optional<float> scale{};
+  CombaRead read = CombaRead::kAfterDecay;
+  bool l2norm = false;
+  MutableTensorView state;  ///< (B, HV, K, V) fp32, or with `state_indices` a pool (N, HV, K, V)
+  /// (B) int32 or int64, each request's own slot. With -1, no slot changes and its output is zero.
+  std::optional<TensorView> state_indices{};
 };
 
 std::size_t workspace_bytes(const CombaArgs& args);
 void run(const CombaArgs& args, const Context& context = {});
+
+std::size_t workspace_bytes(const CombaStepArgs& args);
+void run(const CombaStepArgs& args, const Context& context = {});
 
 }  // namespace longwave

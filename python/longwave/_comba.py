@@ -1,42 +1,140 @@
 """Comba: the gated delta rule with a separate read key."""
 
+from typing import Any, Literal
+
+import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
 from longwave._autograd import call_forward_only
 from longwave._library import ops, register_fake
 
-_operator = ops.comba_forward.default
+Read = Literal["after_decay", "before_decay"]
+
+_comba = ops.comba.default
+_comba_step = ops.comba_step.default
 
 
-def comba_forward(
-    q: Tensor, k: Tensor, v: Tensor, p: Tensor, beta: Tensor, g: Tensor, scale: float | None = None
-) -> Tensor:
-    """Runs Comba over whole sequences, from a zero state.
+def comba(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    *,
+    beta: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    read: Read = "after_decay",
+    l2norm: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Runs Comba over whole sequences.
 
-    Each sequence and head has a (K, V) state S, and each token does::
+    Each sequence and value head has a (K, V) state S, and each token does::
 
         u = beta * (v - exp(g) * S^T p)
         S = exp(g) * S + k u^T
         o = S^T (scale * q)
 
     Args:
-        q, k, p: (B, T, H, K), with K up to 256. With `p = k` this is the gated delta rule.
+        q, k, p: (B, T, H, K), with K up to 256. `p=None` means `k`: the gated delta rule.
         v: (B, T, HV, V), with V up to 512. Value head i uses key head i // (HV / H).
         beta: (B, T, HV), the step size, in float32 or the dtype of `v`.
         g: (B, T, HV), a log gate in [-inf, 0], in float32 or the dtype of `v`.
         scale: K ** -0.5 by default.
+        initial_state: (N, HV, K, V) float32, for the N sequences; zero by default.
+        output_final_state: also return the states after the last tokens.
+        cu_seqlens: (N + 1,) int32 or int64, the bounds of sequences packed into a batch of 1. It
+            starts at 0. Outputs past its end are zero.
+        read: "before_decay" reads the state as u = beta * (v - S^T p).
+        l2norm: first replace each of q, k and p by x / sqrt(sum(x^2) + 1e-6).
+
+    Returns:
+        (o, final_state): o has the shape and dtype of `v`; final_state is None unless asked for.
+    """
+    arguments = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
+    result: tuple[Tensor, Tensor | None] = call_forward_only(
+        "comba", _comba, *arguments, initial_state, output_final_state, cu_seqlens
+    )
+    return result
+
+
+def comba_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    beta: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+) -> Tensor:
+    """The output of `comba` from a zero state, with the gates as positional arguments."""
+    return comba(q, k, v, p, beta=beta, g=g, scale=scale)[0]
+
+
+def comba_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    *,
+    beta: Tensor,
+    g: Tensor,
+    state: Tensor,
+    state_indices: Tensor | None = None,
+    scale: float | None = None,
+    read: Read = "after_decay",
+    l2norm: bool = False,
+) -> Tensor:
+    """Decodes one or a few tokens, and updates `state` in place. See `comba` for the rest.
+
+    Args:
+        state: (B, HV, K, V) float32, or with `state_indices` a pool (N, HV, K, V).
+        state_indices: (B,) int32 or int64, each request's own slot in the pool. -1 is padding:
+            no slot changes, and the request's output is zero.
 
     Returns:
         o, with the shape and dtype of `v`.
     """
-    q, k, v, p = autocast(q, k, v, p)
-    o: Tensor = call_forward_only("comba_forward", _operator, q, k, v, p, beta, g, scale)
+    arguments = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
+    o: Tensor = call_forward_only("comba_step", _comba_step, *arguments, state, state_indices)
+    if not torch.compiler.is_compiling():
+        # So that a backward pass which saved the old state refuses to run on the new one.
+        torch.autograd.graph.increment_version(state)
     return o
 
 
-@register_fake(_operator)
-def _(
-    q: Tensor, k: Tensor, v: Tensor, p: Tensor, beta: Tensor, g: Tensor, scale: float | None
-) -> Tensor:
+def _token_arguments(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    beta: Tensor,
+    g: Tensor,
+    scale: float | None,
+    read: Read,
+    l2norm: bool,
+) -> tuple[Any, ...]:
+    """The arguments that both operators begin with."""
+    if read not in ("after_decay", "before_decay"):
+        raise ValueError(f"read: expected 'after_decay' or 'before_decay', got {read!r}")
+    activations = (*autocast(q, k, v), None) if p is None else autocast(q, k, v, p)
+    return *activations, beta, g, scale, read == "before_decay", l2norm
+
+
+@register_fake(_comba)
+def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
+    *_, output_final_state, cu_seqlens = rest
+    o = v.new_empty(v.shape)
+    if not output_final_state:
+        return o, None
+    batch, _, heads, value_dim = v.shape
+    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    return o, v.new_empty((sequences, heads, k.shape[3], value_dim), dtype=torch.float32)
+
+
+@register_fake(_comba_step)
+def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return v.new_empty(v.shape)

@@ -95,6 +95,13 @@ const Argument& Argument::is_floating() const {
   return *this;
 }
 
+const Argument& Argument::is_integer() const {
+  if (view_.dtype != DType::kInt32 && view_.dtype != DType::kInt64) {
+    reject(name_, "dtype int32 or int64", dtype_name(view_.dtype));
+  }
+  return *this;
+}
+
 const Argument& Argument::has_dtype(DType dtype) const {
   if (view_.dtype != dtype) {
     reject(name_, concat("dtype ", dtype_name(dtype)), dtype_name(view_.dtype));

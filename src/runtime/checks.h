@@ -45,6 +45,7 @@ class Argument {
   /// The last axis, called `axis`, has from `least` to `most` elements.
   const Argument& has_width(std::string_view axis, std::int64_t least, std::int64_t most) const;
   const Argument& is_floating() const;
+  const Argument& is_integer() const;
   const Argument& has_dtype(DType dtype) const;
   const Argument& has_dtype_of(const Argument& other) const;
   const Argument& is_float32_or_has_dtype_of(const Argument& other) const;

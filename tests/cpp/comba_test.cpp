@@ -30,6 +30,41 @@ TEST_F(CombaTest, ReadsTheStateAfterItsDecay) {
   EXPECT_THAT(o, is_near({2, 9}));
 }
 
+TEST_F(CombaTest, ReadsTheStateBeforeItsDecayOnRequest) {
+  // The second token reads 2 * 3 and writes u = 2 (5 - 6).
+  args.read = CombaRead::kBeforeDecay;
+  run(args);
+  EXPECT_THAT(o, is_near({2, 1 - 2 * 2}));
+}
+
+TEST_F(CombaTest, PackedSequencesHaveStatesOfTheirOwn) {
+  Ints bounds{0, 1, 1};
+  Floats initial{0, 0, 7, 8}, final = poisoned(4);
+  args.cu_seqlens = view_of(bounds, {3});
+  args.initial_state = view_of(initial, {2, 1, 2, 1});
+  args.final_state = view_of(final, {2, 1, 2, 1});
+  run(args);
+  EXPECT_THAT(o, is_near({2, 0}));
+  EXPECT_THAT(final, is_near({2, 0, 7, 8}));
+}
+
+TEST_F(CombaTest, AStepUpdatesItsSlotInPlace) {
+  Ints slots{1};
+  Floats pool{7, 8, 0, 0};
+  run(CombaStepArgs{.q = args.q,
+                    .k = args.k,
+                    .v = args.v,
+                    .p = args.p,
+                    .beta = args.beta,
+                    .g = args.g,
+                    .o = args.o,
+                    .scale = args.scale,
+                    .state = view_of(pool, {2, 1, 2, 1}),
+                    .state_indices = view_of(slots, {1})});
+  EXPECT_THAT(o, is_near({2, 9}));
+  EXPECT_THAT(pool, is_near({7, 8, 1, 4}));
+}
+
 TEST_F(CombaTest, ScalesByTheInverseRootOfKByDefault) {
   args.scale.reset();
   run(args);

@@ -1,11 +1,10 @@
 import pytest
 import torch
+from comba_cases import LONG_MEMORY
 from operators import COMBA, mapped, tensors
 from reference import inputs
 from reference.accuracy import assert_accurate
 from torch.nn.functional import normalize
-
-LONG_MEMORY = 2000
 
 
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 127, 128, 129, 333])
@@ -22,8 +21,8 @@ def test_head_sizes(key_dim, value_dim, dtype, device):
 
 
 @pytest.mark.parametrize(("key_dim", "value_dim"), [(1, 1), (129, 64), (256, 512)])
-def test_fp32_and_every_key_size_on_the_cpu(key_dim, value_dim):
-    COMBA.check(inputs.comba(1, 70, 1, key_dim, value_dim, dtype=torch.float32))
+def test_fp32_and_every_key_size(key_dim, value_dim, device):
+    COMBA.check(inputs.comba(1, 70, 1, key_dim, value_dim, dtype=torch.float32, device=device))
 
 
 @pytest.mark.parametrize("values_per_key", [2, 3])

@@ -97,12 +97,10 @@ def test_a_frame_bias_that_does_not_fit(shape, dtype, device):
 @pytest.mark.parametrize(
     ("operator", "args"),
     [
-        (COMBA, COMBA.sample(8, dtype=torch.float32)),
         (BASED, BASED.sample(8, dtype=torch.float32)),
-        (COMBA, inputs.comba(1, 8, 1, 256, 64)),
         (BASED, inputs.based(1, 8, 1, 32, 64)),
     ],
-    ids=["comba fp32", "based fp32", "comba K", "based K"],
+    ids=["based fp32", "based K"],
 )
 def test_a_case_without_a_gpu_kernel(operator, args):
     with pytest.raises(RuntimeError):
@@ -112,13 +110,23 @@ def test_a_case_without_a_gpu_kernel(operator, args):
 def test_longwave_check_refuses_bad_values(device):
     """The variable is read once, so these calls need a process of their own."""
     script = f"""
-import longwave, pytest
+import longwave, pytest, torch
 from reference import inputs
 
 comba = inputs.comba(1, 70, 2, 64, 64, device="{device}")
 assert longwave.comba_forward(*comba).isfinite().all()
 comba.g[0, 69, 1] = 0.5
 pytest.raises(ValueError, longwave.comba_forward, *comba).match(r"\\bg\\b")
+
+named = comba._asdict()
+bounds = torch.tensor([0, 69], device="{device}")
+assert longwave.comba(**named, cu_seqlens=bounds)[0].isfinite().all()
+pytest.raises(ValueError, longwave.comba, **named, cu_seqlens=2 * bounds).match("cu_seqlens")
+
+step = inputs.comba(2, 1, 1, 8, 8, device="{device}")._asdict()
+step["state"] = torch.zeros(3, 1, 8, 8, device="{device}")
+twice = torch.tensor([1, 1], device="{device}")
+pytest.raises(ValueError, longwave.comba_step, **step, state_indices=twice).match("state_indices")
 
 for name, index in ("frame_table", (1, 1)), ("cache_frames", 1):
     video = inputs.video([0, 2], 1, 8, 1, 64, device="{device}")

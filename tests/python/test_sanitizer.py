@@ -3,11 +3,14 @@
 Inputs and references stay on the CPU, so the sanitizer sees little but the library's kernels.
 """
 
+import comba_cases
 import pytest
 import torch
 from operators import BASED, COMBA, VIDEO, mapped
 from reference import inputs
 from reference.accuracy import assert_accurate
+
+import longwave
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
 
@@ -28,6 +31,38 @@ def check(operator, args):
 )
 def test_comba(shape):
     check(COMBA, inputs.comba(*shape, memory=50))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 200, 1, 64, 128), torch.bfloat16),
+        ((1, 200, 1, 200, 100), torch.float16),
+        ((1, 4200, 1, 128, 64), torch.bfloat16),
+        ((1, 80, 2, 70, 35), torch.float32),
+    ],
+    ids=str,
+)
+def test_comba_packed_with_states_and_then_with_garbage_bounds(shape, dtype):
+    args = inputs.comba(*shape, memory=500, dtype=dtype)
+    bounds, states = torch.tensor([0, 3, 3, shape[1] - 9]), comba_cases.states_for(args, 3)
+    options = {"l2norm": True, "read": "before_decay"}
+    want = comba_cases.expect(args, cu_seqlens=bounds, initial_state=states, **options)
+    args, options["initial_state"] = on_gpu(args), states.cuda()
+    got = comba_cases.call(args, cu_seqlens=bounds.cuda(), **options)
+    comba_cases.call(args, cu_seqlens=torch.tensor([-4, 2**40, 7, -1]).cuda(), **options)
+    comba_cases.assert_results_accurate([x.cpu() for x in got], want)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 2, 128, 128), (3, 4, 1, 70, 35)], ids=str)
+def test_comba_step_with_padding_and_a_bad_index(shape):
+    args = inputs.comba(*shape)
+    pool, indices = comba_cases.states_for(args, 2), torch.tensor([1, -1, 2])
+    want, _ = comba_cases.expect(mapped(args, lambda x: x[:1]), initial_state=pool[1:])
+    named = on_gpu(args)._asdict()
+    o = longwave.comba_step(**named, state=pool.cuda(), state_indices=indices.cuda()).cpu()
+    assert_accurate(o[:1], want, COMBA.limits[o.dtype])
+    assert not o[1:].any()
 
 
 @pytest.mark.parametrize(

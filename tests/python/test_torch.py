@@ -52,19 +52,22 @@ def test_a_backward_pass_raises_for_every_input(operator, device):
 
 
 @pytest.mark.parametrize(
-    ("operator", "options"),
+    ("name", "operator", "options"),
     [
-        (COMBA, [None]),
-        (BASED, [None, True]),
-        (VIDEO, [None, False, None]),
-        (VIDEO, [1.0, True, None]),
+        ("comba", COMBA, [None, False, False, None, False, None]),
+        ("comba", COMBA, [1.0, True, True, torch.ones(2, 2, 64, 64), True, None]),
+        ("comba_step", COMBA, [None, False, False, torch.ones(3, 2, 64, 64), torch.tensor([2, 0])]),
+        ("parallel_based", BASED, [None, True]),
+        ("causal_video_cache_attention", VIDEO, [None, False, None]),
+        ("causal_video_cache_attention", VIDEO, [1.0, True, None]),
     ],
-    ids=["comba", "based", "video", "video with lse"],
+    ids=["comba", "comba with states", "comba_step", "based", "video", "video with lse"],
 )
-def test_the_schema_and_the_fake_kernel_tell_the_truth(operator, options, device):
+def test_the_schema_and_the_fake_kernel_tell_the_truth(name, operator, options, device):
     # opcheck would take a NaN in an unused slot for an input that changed.
     args = mapped(operator.sample(70, device=device), torch.nan_to_num)
-    registered = getattr(torch.ops.longwave, operator.call.__name__).default
+    options = [x.to(device) if torch.is_tensor(x) else x for x in options]
+    registered = getattr(torch.ops.longwave, name).default
     checks = ("test_schema", "test_faketensor")
     verdicts = torch.library.opcheck(registered, (*args, *options), test_utils=checks)
     assert verdicts == dict.fromkeys(checks, "SUCCESS")

@@ -1,0 +1,68 @@
+// Only the device knows how long the tail is, so a fixed grid strides over it, 16 bytes a thread.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "device/sequences.h"
+#include "device/strided.h"
+#include "runtime/views.h"
+#include "runtime/zero_tail.h"
+
+namespace longwave {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kPieceBytes = sizeof(uint4);
+
+struct ZeroParams {
+  device::Sequences sequences;
+  std::byte* data;
+  std::int64_t token_bytes;  ///< from one token to the next
+  std::int64_t head_bytes;
+  std::int64_t heads;
+  int row_bytes;
+};
+
+__global__ void __launch_bounds__(kThreads) zero_tail(const ZeroParams params) {
+  const device::Sequences& sequences = params.sequences;
+  const auto first =
+      std::clamp<std::int64_t>(sequences.bounds[sequences.count], 0, sequences.tokens);
+  const int pieces_per_row = device::ceil_div(params.row_bytes, kPieceBytes);
+  const std::int64_t pieces = (sequences.tokens - first) * params.heads * pieces_per_row;
+
+  for (std::int64_t piece = blockIdx.x * kThreads + threadIdx.x; piece < pieces;
+       piece += gridDim.x * kThreads) {
+    const std::int64_t index = piece / pieces_per_row;
+    std::byte* row = params.data + (first + index / params.heads) * params.token_bytes +
+                     index % params.heads * params.head_bytes;
+    const int offset = static_cast<int>(piece % pieces_per_row) * kPieceBytes;
+    if (offset + kPieceBytes <= params.row_bytes) {
+      *reinterpret_cast<uint4*>(row + offset) = {};
+    } else {
+      for (int i = offset; i < params.row_bytes; ++i) {
+        row[i] = {};
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void launch_zero_tail(const MutableTensorView& target, const TensorView& cu_seqlens,
+                      GpuCall& call) {
+  if (is_empty(target)) {
+    return;
+  }
+  const auto bytes = static_cast<std::int64_t>(element_bytes(target.dtype));
+  const int blocks = call.device().multiprocessors * kBlocksPerMultiprocessor;
+  call.launch(zero_tail, {.grid = dim3(blocks), .threads = kThreads},
+              ZeroParams{.sequences = {target, cu_seqlens},
+                         .data = static_cast<std::byte*>(target.data),
+                         .token_bytes = target.strides[1] * bytes,
+                         .head_bytes = target.strides[2] * bytes,
+                         .heads = target.shape[2],
+                         .row_bytes = static_cast<int>(target.shape[3] * bytes)});
+}
+
+}  // namespace longwave
