@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import reference
 from reference import accuracy
@@ -44,7 +45,8 @@ class Contender:
         return replace(self, name=name, call=call, limit=None)
 
 
-def comba(args: CombaInputs, peers: bool) -> list[Contender]:
+def comba(args: CombaInputs, peers: bool, **options: Any) -> list[Contender]:
+    """Takes the options of `longwave.comba` only without peers."""
     q, k, v, p, beta, g = args
     key_dim, value_dim = k.shape[-1], v.shape[-1]
     # Per token of the chunked form: three products with the state, and P K^T, Q K^T and the
@@ -52,8 +54,8 @@ def comba(args: CombaInputs, peers: bool) -> list[Contender]:
     flops = 6 * key_dim * value_dim + 2 * COMBA_CHUNK * (2 * key_dim + value_dim)
     ours = Contender(
         "longwave",
-        partial(longwave.comba_forward, *args),
-        reference.comba_forward(*CombaInputs(*map(checked_part, args))),
+        lambda: longwave.comba(q, k, v, p, beta=beta, g=g, **options)[0],
+        expected_comba(args, **options),
         accuracy.COMBA_LIMITS[v.dtype],
         flops=g.numel() * flops,
         least_bytes=sum(x.nbytes for x in args) + v.nbytes,
@@ -63,8 +65,25 @@ def comba(args: CombaInputs, peers: bool) -> list[Contender]:
     from fla.ops.comba import chunk_comba
 
     # FLA reads the state before it decays. Folding the decay into p makes the functions equal.
-    p = (g.exp().unsqueeze(-1) * p).to(p.dtype)
-    return [ours, ours.peer("fla", lambda: chunk_comba(q, k, v, p, g=g, beta=beta)[0])]
+    decayed_p = (g.exp().unsqueeze(-1) * p).to(p.dtype)
+    return [ours, ours.peer("fla", lambda: chunk_comba(q, k, v, decayed_p, g=g, beta=beta)[0])]
+
+
+def comba_step(args: CombaInputs, state: Tensor) -> list[Contender]:
+    """Each call moves the state on, so only the first can be checked."""
+    ours = Contender(
+        "longwave",
+        partial(longwave.comba_step, **args._asdict(), state=state),
+        expected_comba(args, initial_state=checked_part(state, head_axis=1)),
+        accuracy.COMBA_LIMITS[args.v.dtype],
+        least_bytes=2 * state.nbytes,
+    )
+    return [ours]
+
+
+def expected_comba(args: CombaInputs, **options: Any) -> Tensor:
+    part = CombaInputs(*map(checked_part, args))
+    return reference.comba(**part._asdict(), **options)[0]
 
 
 def based(args: BasedInputs, peers: bool) -> list[Contender]:

@@ -1,9 +1,12 @@
 """The shapes that are timed. A suite makes its cases one at a time, to spare memory."""
 
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import torch
 from reference import inputs
 
 from benchmarks import contenders
@@ -20,6 +23,12 @@ COMBA = [
     (2, 8192, 16, 128, 128),
     (4, 4096, 16, 64, 128),
 ]
+COMBA_MODELS = [(4, 4096, 6, 256, 512), (8, 2048, 4, 256, 256), (1, 32768, 8, 128, 128)]
+COMBA_LENGTH = [
+    *((2, length, 16, 128, 128) for length in (8192, 81920)),
+    *((1, length, 8, 128, 128) for length in (32768, 327680)),
+]
+COMBA_STEP = [(64, 1, 32, 128, 128)]
 BASED = [
     *((1, length, 12, 16, 64) for length in (2048, 4096, 8192, 16384)),
     *((1, length, 12, 16, 128) for length in (4096, 8192)),
@@ -46,6 +55,42 @@ def comba(shapes: list[LinearShape], peers: bool) -> Cases:
         yield str(shape), contenders.comba(inputs.comba(*shape, device="cuda"), peers)
 
 
+def comba_slow(shapes: list[LinearShape], peers: bool) -> Cases:
+    """Small steps and slow gates, so that a token is still felt thousands of tokens later."""
+    for shape in shapes:
+        args = inputs.comba(*shape, memory=2500, device="cuda")
+        yield str(shape), contenders.comba(args._replace(beta=args.beta / 50), peers)
+
+
+def comba_variant(name: str, args: inputs.CombaInputs, **options: Any) -> Contender:
+    return replace(contenders.comba(args, peers=False, **options)[0], name=name)
+
+
+def comba_packed(_peers: bool) -> Cases:
+    """The same tokens twice: as sequences of mixed lengths, and as a batch of equal ones."""
+    shape = batch, length, *_ = (64, 2048, 32, 128, 128)
+    dense = inputs.comba(*shape, device="cuda")
+    row = dense._make(x.flatten(0, 1)[None] for x in dense)
+    bounds, lengths = [0], random.Random(0)
+    while bounds[-1] < batch * length:
+        bounds.append(min(bounds[-1] + lengths.randint(256, 4096), batch * length))
+    packed = comba_variant("packed", row, cu_seqlens=torch.tensor(bounds, device="cuda"))
+    yield f"256 to 4096, or {shape}", [packed, comba_variant("dense", dense)]
+
+
+def comba_l2norm(_peers: bool) -> Cases:
+    for shape in COMBA:
+        args = inputs.comba(*shape, device="cuda")
+        yield str(shape), [comba_variant("plain", args), comba_variant("l2norm", args, l2norm=True)]
+
+
+def comba_step(_peers: bool) -> Cases:
+    for shape in COMBA_STEP:
+        batch, _, *head_states = shape
+        state = inputs.Random("cuda", seed=1).normal(batch, *head_states)
+        yield str(shape), contenders.comba_step(inputs.comba(*shape, device="cuda"), state)
+
+
 def based(shapes: list[LinearShape], peers: bool) -> Cases:
     for shape in shapes:
         yield str(shape), contenders.based(inputs.based(*shape, device="cuda"), peers)
@@ -69,6 +114,12 @@ def video_balance(_peers: bool) -> Cases:
 
 SUITES: dict[str, Callable[[bool], Cases]] = {
     "comba": partial(comba, COMBA),
+    "comba-slow": partial(comba_slow, COMBA),
+    "comba-models": partial(comba_slow, COMBA_MODELS),
+    "comba-packed": comba_packed,
+    "comba-l2norm": comba_l2norm,
+    "comba-step": comba_step,
+    "comba-length": partial(comba_slow, COMBA_LENGTH),
     "based": partial(based, BASED),
     "based-batches": partial(based, BASED_BATCHES),
     "video": partial(video, VIDEO),
