@@ -1,53 +1,69 @@
 // The gates of one chunk, as the chunked form uses them.
 #pragma once
 
+#include <cstdint>
 #include <numbers>
 
+#include "comba/plan.h"
 #include "device/numeric.cuh"
+#include "device/sequences.h"
 #include "device/strided.h"
 
 namespace longwave::comba {
 
 using namespace device;
 
-inline constexpr int kChunk = 64;
-
-/// With G the running sum of g inside the chunk.
 struct alignas(16) Gates {
-  float log_decay[kChunk];  ///< G_i, in base 2
+  float log_decay[kChunk];  ///< G, the running sum of g inside the chunk, in base 2
+  float log_seen[kChunk];   ///< the same for the state as the token reads it
   float beta[kChunk];
-  float from_start[kChunk];  ///< exp(G_i)
-  float to_end[kChunk];      ///< exp(G_last - G_i)
 };
 
-/// A tensor (B, T, HV) of fp32 or of the kernel's 16-bit type.
+/// Reciprocal norms of a chunk's queries and read keys.
+struct ChunkNorms {
+  float q[kChunk];
+  float p[kChunk];
+};
+
+/// A tensor (B, T, HV) of fp32 or of the kernel's 16-bit type. Loading is apart from converting, so
+/// that several loads can be in flight.
 struct GateTensor {
   Strided values;
   bool is_float;
 
+  [[nodiscard]] __device__ std::uint32_t load(int batch, int token, int head) const {
+    const std::int64_t index = values.index(batch, token, head);
+    return is_float ? __ldg(static_cast<const std::uint32_t*>(values.data) + index)
+                    : __ldg(static_cast<const std::uint16_t*>(values.data) + index);
+  }
+
   template <class T>
-  [[nodiscard]] __device__ float at(int batch, int token, int head) const {
-    return is_float ? *values.at<float>(batch, token, head)
-                    : static_cast<float>(*values.at<T>(batch, token, head));
+  [[nodiscard]] __device__ float convert(std::uint32_t bits) const {
+    const float narrow = unpack<T>(bits).x;
+    return is_float ? __uint_as_float(bits) : narrow;
   }
 };
 
 /// A warp's copy of a chunk's gates, two adjacent tokens a lane.
 class LaneGates {
  public:
-  /// Tokens past `length` get g = beta = 0, and so leave the state alone.
+  /// Tokens past the span's end get g = beta = 0, and so leave the state alone.
   template <class T>
-  __device__ void load(const GateTensor& g, const GateTensor& beta, int batch, int head,
-                       int first_token, int length) {
+  __device__ void load(const GateTensor& g, const GateTensor& beta, const Span& span, int head) {
+    std::uint32_t bits[2][2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int token = first_token + 2 * lane_index() + i;
-      log_decay_[i] = token < length ? g.at<T>(batch, token, head) : 0;
-      beta_[i] = token < length ? beta.at<T>(batch, token, head) : 0;
+      const int token = span.first + min(2 * lane_index() + i, span.length - 1);
+      bits[i][0] = g.load(span.batch, token, head);
+      bits[i][1] = beta.load(span.batch, token, head);
     }
 #pragma unroll
-    for (float& x : log_decay_) {
-      x = (x < kLowestGate ? kLowestGate : x) * std::numbers::log2e_v<float>;  // NaN stays NaN
+    for (int i = 0; i < 2; ++i) {
+      const bool exists = 2 * lane_index() + i < span.length;
+      const float gate = exists ? g.convert<T>(bits[i][0]) : 0;
+      // Not fmaxf, which would hide a NaN.
+      log_decay_[i] = (gate < kLowestGate ? kLowestGate : gate) * std::numbers::log2e_v<float>;
+      beta_[i] = exists ? beta.convert<T>(bits[i][1]) : 0;
     }
     float sum = log_decay_[0] + log_decay_[1];
 #pragma unroll
@@ -59,16 +75,13 @@ class LaneGates {
     log_decay_[1] = sum;
   }
 
-  __device__ void store(Gates& gates) const {
-    const float total = __shfl_sync(kAllLanes, log_decay_[1], kWarpThreads - 1);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * lane_index() + i;
-      gates.log_decay[token] = log_decay_[i];
-      gates.beta[token] = beta_[i];
-      gates.from_start[token] = fast_exp2(log_decay_[i]);
-      gates.to_end[token] = fast_exp2(total - log_decay_[i]);
-    }
+  __device__ void store(Gates& gates, bool before_decay) const {
+    const float previous = __shfl_up_sync(kAllLanes, log_decay_[1], 1);
+    const float2 after{log_decay_[0], log_decay_[1]};
+    const float2 before{lane_index() == 0 ? 0 : previous, log_decay_[0]};
+    reinterpret_cast<float2*>(gates.log_decay)[lane_index()] = after;
+    reinterpret_cast<float2*>(gates.log_seen)[lane_index()] = before_decay ? before : after;
+    reinterpret_cast<float2*>(gates.beta)[lane_index()] = {beta_[0], beta_[1]};
   }
 
  private:

@@ -1,20 +1,102 @@
-// How Comba's heads are spread over blocks.
+// How Comba's work is spread over blocks.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "device/strided.h"
 
 namespace longwave::comba {
 
-/// The value columns that one block takes, 64 or 128. Wide blocks read the keys and invert a chunk
-/// once for twice the columns; narrow ones finish a chunk sooner, and fill a GPU with fewer heads.
-constexpr int columns_per_block(std::int64_t heads, std::int64_t value_dim, int multiprocessors) {
-  const auto waves = [&](int columns) {
-    return device::ceil_div(heads * device::ceil_div(value_dim, columns), multiprocessors);
-  };
-  // A wide block takes about 5 / 3 as long as a narrow one.
-  return 3 * waves(64) <= 5 * waves(128) ? 64 : 128;
+inline constexpr int kChunk = 64;
+
+/// With 256 keys, a block has no room to make T and A as well as to use them.
+constexpr bool is_premixed(int key_dim) { return key_dim > 128; }
+
+struct Problem {
+  std::int64_t heads;  ///< of all sequences together
+  std::int64_t chunks;
+  int key_dim;  ///< 64, 128 or 256
+  int value_dim;
+  int multiprocessors;
+};
+
+/// Blocks are narrow, with 64 value columns, or wide, with 128. A wide one reads the keys and
+/// inverts a chunk once for twice the columns; narrow ones are faster, and fill a GPU sooner.
+struct Plan {
+  bool wide_summaries;
+  bool wide;
+  std::int64_t segment_chunks;
+};
+
+/// A model of the time, in tenths of a microsecond, fitted to an H100.
+class TimeModel {
+ public:
+  constexpr explicit TimeModel(const Problem& problem) : problem_(problem) {}
+
+  [[nodiscard]] constexpr std::int64_t time(const Plan& plan) const {
+    const std::int64_t chunks = plan.segment_chunks;
+    const std::int64_t segments = device::ceil_div(problem_.chunks, chunks);
+    const std::int64_t outputs = blocks(problem_.value_dim, plan.wide);
+    const std::int64_t output_time = kStart + chunks * chunk_time(plan.wide);
+    const std::int64_t summary_time = kStart + chunks * chunk_time(plan.wide_summaries) * 3 / 4;
+    if (segments == 1) {
+      return waves(outputs) * output_time;
+    }
+    const std::int64_t summaries =
+        blocks(problem_.value_dim, plan.wide_summaries) +
+        (segments - 2) * blocks(problem_.key_dim + problem_.value_dim, plan.wide_summaries);
+    return waves(summaries) * summary_time + waves(segments * outputs) * output_time +
+           (segments - 2) * (kScanStep * problem_.key_dim / 128);
+  }
+
+ private:
+  static constexpr std::int64_t kStart = 50;
+  static constexpr std::int64_t kScanStep = 30;
+
+  [[nodiscard]] constexpr std::int64_t chunk_time(bool wide) const {
+    return wide ? 28 : 12 + problem_.key_dim * 3 / 64;
+  }
+  [[nodiscard]] constexpr std::int64_t blocks(int columns, bool wide) const {
+    return problem_.heads * device::ceil_div(columns, wide ? 128 : 64);
+  }
+  [[nodiscard]] constexpr std::int64_t waves(std::int64_t blocks) const {
+    return device::ceil_div(blocks, problem_.multiprocessors);
+  }
+
+  Problem problem_;
+};
+
+/// The quickest plan with blocks of the given width. There are never more segments of all heads
+/// than multiprocessors, which bounds the workspace.
+constexpr Plan make_plan(const Problem& problem, bool wide) {
+  const TimeModel model(problem);
+  Plan best{false, wide, problem.chunks};
+  for (std::int64_t segments = 2; segments * problem.heads <= problem.multiprocessors; ++segments) {
+    for (const bool wide_summaries : {false, true}) {
+      const Plan plan{wide_summaries, wide, device::ceil_div(problem.chunks, segments)};
+      if (model.time(plan) < model.time(best)) {
+        best = plan;
+      }
+    }
+  }
+  return best;
+}
+
+constexpr Plan make_plan(const Problem& problem) {
+  const TimeModel model(problem);
+  const Plan narrow = make_plan(problem, false);
+  const Plan wide = make_plan(problem, true);
+  return model.time(wide) < model.time(narrow) ? wide : narrow;
+}
+
+/// The host does not know the lengths of packed sequences. The width suits even ones; the cuts suit
+/// one long one, and cost nothing where they fall into short ones.
+constexpr Plan make_packed_plan(const Problem& as_one_sequence, std::int64_t sequences) {
+  Problem even = as_one_sequence;
+  even.heads *= sequences;
+  even.chunks = device::ceil_div(even.chunks, sequences);
+  return make_plan(as_one_sequence, make_plan(even).wide);
 }
 
 }  // namespace longwave::comba

@@ -26,6 +26,8 @@ struct Fragment {
 /// fp32 elements.
 struct Accumulator {
   float x[8];
+
+  __device__ float operator[](int element) const { return x[element]; }
 };
 
 /// Which of the lane's two rows an element is in.
@@ -57,6 +59,14 @@ struct ColumnValues {
   }
 };
 
+template <int Blocks>
+__device__ inline void load_columns(ColumnValues (&values)[Blocks], const float* vector) {
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    values[i] = ColumnValues::load(vector + kBlock * i);
+  }
+}
+
 /// The block whose elements are `value(element)`.
 template <class Function>
 __device__ inline Accumulator generate(Function value) {
@@ -68,7 +78,11 @@ __device__ inline Accumulator generate(Function value) {
   return block;
 }
 
-/// `block` times a number, RowValues or ColumnValues.
+__device__ inline Accumulator identity() {
+  return generate([](int e) { return row_of(e) == column_of(e) ? 1.0F : 0.0F; });
+}
+
+/// `block` times a number, RowValues, ColumnValues or, element by element, another block.
 template <class Factor>
 __device__ inline Accumulator operator*(const Accumulator& block, const Factor& factor) {
   if constexpr (std::is_same_v<Factor, float>) {

@@ -79,6 +79,20 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
+/// log2(x) in one instruction, for a normal x.
+__device__ inline float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// 1 / sqrt(x) in one instruction, for a normal x.
+__device__ inline float fast_rsqrt(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
 /// Broadcast, so that the compiler knows that branches on it are uniform.

@@ -59,6 +59,19 @@ struct Sequences {
     const auto end = std::clamp<std::int64_t>(bounds[sequence + 1], first, tokens);
     return {0, static_cast<int>(first), static_cast<int>(end - first)};
   }
+
+  /// The last sequence of row `batch` that starts at or before `token`.
+  [[nodiscard]] constexpr int find(int batch, int token) const {
+    if (!packed()) {
+      return batch;
+    }
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      (bounds[middle] <= token ? low : high) = middle;
+    }
+    return low;
+  }
 };
 
 }  // namespace longwave::device

@@ -16,10 +16,14 @@ struct BasicStrided {
   explicit BasicStrided(const BasicTensorView<Void>& view)
       : data(view.data), strides{view.strides[0], view.strides[1], view.strides[2]} {}
 
+  [[nodiscard]] constexpr std::int64_t index(std::int64_t i, std::int64_t j, std::int64_t k) const {
+    return i * strides[0] + j * strides[1] + k * strides[2];
+  }
+
   template <class T>
   [[nodiscard]] constexpr auto* at(std::int64_t i, std::int64_t j = 0, std::int64_t k = 0) const {
     using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
-    return static_cast<Element*>(data) + i * strides[0] + j * strides[1] + k * strides[2];
+    return static_cast<Element*>(data) + index(i, j, k);
   }
 };
 

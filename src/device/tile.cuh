@@ -28,9 +28,22 @@ struct alignas(1024) Tile {
 
   /// The address of the eight elements that start at `column`, a multiple of 8.
   [[nodiscard]] __device__ std::uint32_t address(unsigned row, unsigned column) const {
+    return shared_address(this) + offset(row, column);
+  }
+
+  /// The same, at (row, column) within the 16 x 16 block that starts at (top, left). The first pair
+  /// depends on the lane alone, so its part of the address is computed once for all blocks.
+  [[nodiscard]] __device__ std::uint32_t address(unsigned top, unsigned left, unsigned row,
+                                                 unsigned column) const {
+    const unsigned block = (left / kPanelColumns * Rows + top) * kPanelColumns * 2;
+    return shared_address(this) + block + (offset(row, column) ^ (left % kPanelColumns * 2));
+  }
+
+ private:
+  __device__ static unsigned offset(unsigned row, unsigned column) {
     constexpr unsigned kPieces = kPanelColumns / 8;
     const unsigned piece = (column / 8 % kPieces) ^ (row / (8 / kPieces) % kPieces);
-    return shared_address(this) + ((column / kPanelColumns * Rows + row) * kPieces + piece) * 16;
+    return ((column / kPanelColumns * Rows + row) * kPieces + piece) * 16;
   }
 };
 

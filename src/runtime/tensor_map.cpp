@@ -35,8 +35,8 @@ const Driver& driver() {
 }
 
 /// Drivers up to 13.1 can set a bit in the map of a tensor under 128 KiB that makes TMA fault.
-void mend_small_map(CUtensorMap& map, std::uint64_t tensor_bytes) {
-  if (driver().version <= 13010 && tensor_bytes < (128U << 10)) {
+void mend_small_map(CUtensorMap& map) {
+  if (driver().version <= 13010) {
     map.opaque[1] &= ~(std::uint64_t{1} << 21);
   }
 }
@@ -68,7 +68,27 @@ CUtensorMap make_tile_map(const TensorView& view, int tile_tokens) {
   if (result != CUDA_SUCCESS) {
     throw CudaError("cuTensorMapEncodeTiled failed with code " + std::to_string(result));
   }
-  mend_small_map(map, tensor_bytes);
+  if (tensor_bytes < (128U << 10)) {
+    mend_small_map(map);
+  }
+  return map;
+}
+
+CUtensorMap make_window_map(const TensorView& view, int tile_tokens) {
+  // Overlapping windows: number n holds the kWindowTokens tokens just before token n. A tile that
+  // starts late in a window runs over its end, and is cut off there. A window starts before the
+  // tensor, but a map's address must be valid, so an outer axis steps back by wrapping around 2^64.
+  constexpr std::int64_t kWrappingStride =
+      (std::int64_t{1} << 33);  // elements; times kWindowTokens
+  static_assert(kWindowTokens == 1 << 30);
+  const std::int64_t stride = view.shape[1] > 1 ? view.strides[1] : 8;
+  TensorView windows = view;
+  windows.rank = 5;
+  windows.shape = {kWindowTokens + 1, view.shape[1] + 1, kWindowTokens, view.shape[2],
+                   view.shape[3]};
+  windows.strides = {kWrappingStride - stride, stride, stride, view.strides[2], 1};
+  CUtensorMap map = make_tile_map(windows, tile_tokens);
+  mend_small_map(map);  // the driver overrates the size of such a tensor
   return map;
 }
 

@@ -11,4 +11,10 @@ namespace longwave {
 /// GpuCall::aligned_input makes it, and not empty.
 CUtensorMap make_tile_map(const TensorView& view, int tile_tokens);
 
+inline constexpr int kWindowTokens = 1 << 30;
+
+/// The same for a batch of one, but each move chooses how many of the tile's tokens exist (see
+/// `device::window`): the others are read as zeros and not written, as if past the tensor's end.
+CUtensorMap make_window_map(const TensorView& view, int tile_tokens);
+
 }  // namespace longwave

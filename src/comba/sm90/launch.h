@@ -8,9 +8,7 @@ class GpuCall;
 
 namespace longwave::comba::sm90 {
 
-inline constexpr int kMaxKeyDim = 128;
-
-/// Takes aligned 16-bit tensors.
+/// Takes aligned 16-bit tensors with at least one token.
 void launch(const CombaArgs& args, GpuCall& call);
 
 }  // namespace longwave::comba::sm90

@@ -13,7 +13,7 @@ __device__ inline Fragment load_block(const AnyTile& tile, int row, int column) 
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-               : "r"(tile.address(row + lane % 16, column + lane / 16 * 8))
+               : "r"(tile.address(row, column, lane % 16, lane / 16 * 8))
                : "memory");
   return f;
 }
@@ -25,7 +25,7 @@ __device__ inline Fragment load_transposed(const AnyTile& tile, int row, int col
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-               : "r"(tile.address(row + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * 8))
+               : "r"(tile.address(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8))
                : "memory");
   return f;
 }
@@ -36,15 +36,22 @@ __device__ inline void store_block(AnyTile& tile, int row, int column, const Fra
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(f.pairs[0]),
                "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]),
-               "r"(tile.address(row + lane % 16, column + lane / 16 * 8))
+               "r"(tile.address(row, column, lane % 16, lane / 16 * 8))
                : "memory");
 #else
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const auto address = tile.address(row + row_of(2 * i), column + i / 2 * 8) + lane % 4 * 4;
+    const auto address = tile.address(row, column, row_of(2 * i), i / 2 * 8) + lane % 4 * 4;
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(f.pairs[i]) : "memory");
   }
 #endif
+}
+
+/// Writes eight elements to an address of a tile.
+__device__ inline void store_eight(std::uint32_t address, const Pair (&pairs)[4]) {
+  asm volatile("st.shared.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]), "r"(pairs[1]),
+               "r"(pairs[2]), "r"(pairs[3]), "r"(address)
+               : "memory");
 }
 
 /// Eight columns of a product: sums += a b, where the lane holds rows (c, c + 1) and (c + 8, c + 9)

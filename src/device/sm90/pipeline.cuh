@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cuda/ptx>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "device/numeric.cuh"
 
@@ -24,6 +25,10 @@ __device__ inline void set_registers() {
   }
 }
 
+/// True in one lane of the warp. Unlike a test of the lane's index, this lets ptxas issue TMA from
+/// uniform registers without a loop over the lanes.
+__device__ inline bool elect_one() { return cute::elect_one_sync() != 0; }
+
 /// Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
 __device__ inline void fence_for_async_units() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
@@ -35,14 +40,6 @@ struct Barrier {
 
   __device__ void init(std::uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
   __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state); }
-
-  /// One arrival for what all the warp's lanes have done.
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    if (lane_index() == 0) {
-      arrive();
-    }
-  }
 
   /// Arrives, and holds the phase open until TMA has delivered `bytes`.
   __device__ void arrive_and_expect(std::uint32_t bytes) {

@@ -8,6 +8,7 @@
 
 #include "device/sm90/pipeline.cuh"
 #include "device/tile.cuh"
+#include "runtime/tensor_map.h"
 
 namespace longwave::device {
 
@@ -19,6 +20,11 @@ struct TileOrigin {
   int head = 0;
   int column = 0;
 };
+
+/// The origin, in a window map, of a tile that has only the `count` tokens from `first` on.
+__device__ inline TileOrigin window(int first, int count, int head, int column) {
+  return {kWindowTokens, first + count, kWindowTokens - count, head, column};
+}
 
 /// Starts a load that counts sizeof(tile) bytes on `barrier`. What lies outside the tensor is zero.
 template <class AnyTile>
@@ -32,6 +38,24 @@ __device__ inline void load_tile(AnyTile& tile, const CUtensorMap& map, const Ti
   }
 }
 
+/// Brings what `load_tile` would read as far as L2.
+template <class AnyTile>
+__device__ inline void prefetch_tile(const AnyTile& /*tile*/, const CUtensorMap& map,
+                                     const TileOrigin& at) {
+#pragma unroll
+  for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+        "r"(at.column + 64 * panel), "r"(at.head), "r"(at.token), "r"(at.batch), "r"(at.outer));
+  }
+}
+
+/// Returns when this thread's stores have read all that they need from shared memory.
+__device__ inline void finish_reading() {
+  cuda::ptx::cp_async_bulk_commit_group();
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+}
+
 /// Writes the part of `tile` that lies inside the tensor, and returns when the tile may be reused.
 template <class AnyTile>
 __device__ inline void store_tile(const AnyTile& tile, const CUtensorMap& map,
@@ -42,8 +66,26 @@ __device__ inline void store_tile(const AnyTile& tile, const CUtensorMap& map,
     cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, origin,
                                     tile.panels[panel]);
   }
-  cuda::ptx::cp_async_bulk_commit_group();
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+  finish_reading();
+}
+
+// The same for plain objects, aligned to 16 bytes.
+
+template <class Object>
+__device__ inline void start_load(Object& to, const void* from, Barrier& barrier) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, &to, from,
+                           sizeof(Object), &barrier.state);
+}
+
+template <class Object>
+__device__ inline void prefetch(const Object& object) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(&object), "n"(sizeof(Object)));
+}
+
+template <class Object>
+__device__ inline void start_store(void* to, const Object& from) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, to, &from,
+                           sizeof(Object));
 }
 
 }  // namespace longwave::device

@@ -93,15 +93,15 @@ __device__ inline void product(Accumulator (&sums)[Blocks], Step step) {
 
 }  // namespace wgmma
 
-/// sums (+)= a b^T
-template <Sums Mode, class T, int Columns, int Inner>
-__device__ inline void start_abt(Accumulator (&sums)[Columns / kBlock],
-                                 Fragment (&a)[Inner / kBlock], const Tile<T, Columns, Inner>& b) {
+/// sums (+)= a b^T, with the columns of `b` from `first_column` on
+template <Sums Mode, class T, int Columns, int Inner, int Steps>
+__device__ inline void start_abt(Accumulator (&sums)[Columns / kBlock], Fragment (&a)[Steps],
+                                 const Tile<T, Columns, Inner>& b, int first_column = 0) {
   wgmma::pin(a);
-  wgmma::product<Mode, Inner / kBlock>(sums, [&](int i, bool add) {
+  wgmma::product<Mode, Steps>(sums, [&](int i, bool add) {
     const Pair* f = a[i].pairs;
     wgmma::issue<wgmma::FromRegisters<T, Columns, wgmma::Major::K>>(
-        sums, add, f[0], f[1], f[2], f[3], wgmma::describe(b, 0, kBlock * i));
+        sums, add, f[0], f[1], f[2], f[3], wgmma::describe(b, 0, first_column + kBlock * i));
   });
 }
 
@@ -142,7 +142,7 @@ __device__ inline void store_transposed(AnyTile& tile, int row, int column, cons
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(f.pairs[0]),
       "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]),
-      "r"(tile.address(row + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * 8))
+      "r"(tile.address(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8))
       : "memory");
 }
 

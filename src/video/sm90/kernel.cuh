@@ -208,7 +208,7 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
         q[i] = load_block(shared.q[group], warp % kWarpgroupWarps * kBlock, kBlock * i);
       }
       fence_for_async_units();
-      shared.queries.drained(round).arrive_as_warp();
+      shared.queries.drained(round).arrive();
     }
 
     Accumulator output[C::kHeadDim / kBlock] = {};
@@ -236,7 +236,7 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
     start_scores(use);
     turn.pass();
     wait_for_products<0>(scores);
-    shared.keys.drained(use).arrive_as_warp();
+    shared.keys.drained(use).arrive();
     softmax.weigh(scores, key_tile, params.scale, correction);
     round_to<T>(weights, scores);
 
@@ -246,10 +246,10 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
       start_output(use);
       turn.pass();
       wait_for_products<1>(scores);
-      shared.keys.drained(use + 1).arrive_as_warp();
+      shared.keys.drained(use + 1).arrive();
       const bool raised = softmax.weigh(scores, key_tile, params.scale, correction);
       wait_for_products<0>(output);
-      shared.values.drained(use).arrive_as_warp();
+      shared.values.drained(use).arrive();
       round_to<T>(weights, scores);
       if (raised) {
         scale(output, correction);
@@ -257,11 +257,11 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
     }
 
     if constexpr (!C::kQueriesInRegisters) {
-      shared.queries.drained(round).arrive_as_warp();
+      shared.queries.drained(round).arrive();
     }
     start_output(use);
     wait_for_products<0>(output);
-    shared.values.drained(use).arrive_as_warp();
+    shared.values.drained(use).arrive();
 
     auto* partials = static_cast<typename C::Partial*>(params.partials);
     if (task.piece.first_block == task.piece.last_block ||
@@ -281,9 +281,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   static_assert(sizeof(Shared<C>) <= kSharedLimit);
   auto& shared = shared_memory<Shared<C>>();
   if (threadIdx.x == 0) {
-    shared.queries.init(1, C::kWarps);
-    shared.keys.init(1, C::kWarps);
-    shared.values.init(1, C::kWarps);
+    shared.queries.init(1, C::kWarps * kWarpThreads);
+    shared.keys.init(1, C::kWarps * kWarpThreads);
+    shared.values.init(1, C::kWarps * kWarpThreads);
     fence_for_async_units();
   }
   __syncthreads();

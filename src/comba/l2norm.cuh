@@ -1,0 +1,61 @@
+#pragma once
+
+#include "comba/backends.h"
+#include "device/sm80/mma.cuh"
+
+namespace longwave::comba {
+
+using namespace device;
+
+/// The squared lengths of the 16 rows from `first_row` on. Squares outgrow fp16, so they are summed
+/// in fp32.
+template <int Rows, int Columns>
+__device__ inline RowValues squared_norms(const Tile<Float16, Rows, Columns>& tile, int first_row) {
+  RowValues sums{0, 0};
+#pragma unroll 4
+  for (int column = 0; column < Columns; column += kBlock) {
+    const Accumulator block = widen<Float16>(load_block(tile, first_row, column));
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      sums.x[row_half(e)] += block.x[e] * block.x[e];
+    }
+  }
+  return {row_sum(sums.x[0]), row_sum(sums.x[1])};
+}
+
+/// bf16 has the range to sum four squares at a time, and the rounding errors of a row's many such
+/// sums average out. A product with ones adds them up in fp32.
+template <int Rows, int Columns>
+__device__ inline RowValues squared_norms(const Tile<BFloat16, Rows, Columns>& tile,
+                                          int first_row) {
+  const Pair ones = pack<BFloat16>(1, 1);
+  float sums[4] = {};
+#pragma unroll
+  for (int first = 0; first < Columns; first += 4 * kBlock) {
+    Fragment squares{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Fragment x = load_block(tile, first_row, first + kBlock * i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const auto pair = as_vector<BFloat16>(x.pairs[j]);
+        squares.pairs[j] = as_pair(__hfma2(pair, pair, as_vector<BFloat16>(squares.pairs[j])));
+      }
+    }
+    mma_half<BFloat16>(sums, squares, ones, ones);
+  }
+  return {sums[0], sums[2]};
+}
+
+/// 1 / sqrt(|x|^2 + 1e-6) for the 16 rows from `first_row` on. A row of zeros gets 1: any factor is
+/// right for it, and a large one could overflow in fp16.
+template <class AnyTile>
+__device__ inline RowValues reciprocal_norms(const AnyTile& tile, int first_row) {
+  RowValues norms = squared_norms(tile, first_row);
+  for (float& x : norms.x) {
+    x = x == 0 ? 1 : fast_rsqrt(x + kL2NormEpsilon);
+  }
+  return norms;
+}
+
+}  // namespace longwave::comba

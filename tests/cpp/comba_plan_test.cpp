@@ -1,0 +1,127 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "comba/plan.h"
+#include "comba/segments.h"
+
+namespace longwave::comba {
+namespace {
+
+Segments packed_segments(const std::vector<int>& bounds, int tokens, int spacing) {
+  const auto entries = static_cast<std::int64_t>(bounds.size());
+  const device::Sequences sequences(
+      TensorView::dense(nullptr, DType::kBFloat16, kCpu, {1, tokens}),
+      TensorView::dense(bounds.data(), DType::kInt32, kCpu, {entries}));
+  return {sequences, spacing, device::ceil_div(tokens, spacing) - 1};
+}
+
+/// Follows each sequence from its first segment, through the cuts, to the one that ends it.
+void expect_chains(const Segments& segments) {
+  int visited = 0;
+  for (int sequence = 0; sequence < segments.sequences.count; ++sequence) {
+    const device::Span whole = segments.sequences[sequence];
+    Segment segment = segments[segments.cuts() + sequence];
+    ASSERT_EQ(segment.from_cut, -1);
+    int token = whole.first;
+    for (;; ++visited) {
+      ASSERT_EQ(segment.sequence, sequence);
+      ASSERT_EQ(segment.span.batch, whole.batch);
+      ASSERT_EQ(segment.span.first, token);
+      ASSERT_LE(segment.span.length, segments.spacing);
+      token += segment.span.length;
+      if (segment.ends_sequence) {
+        break;
+      }
+      const int cut = whole.batch * segments.cuts_per_row + token / segments.spacing - 1;
+      const Segment summarised = segments.before(cut);
+      ASSERT_EQ(summarised.span.first, segment.span.first);
+      ASSERT_EQ(summarised.span.length, segment.span.length);
+      ASSERT_EQ(summarised.from_cut, segment.from_cut);
+      segment = segments[cut];
+      ASSERT_EQ(segment.from_cut, cut);
+    }
+    ASSERT_EQ(token, whole.first + whole.length);
+  }
+  for (int cut = 0; cut < segments.cuts(); ++cut) {
+    visited -= segments[cut].sequence >= 0 ? 1 : 0;
+  }
+  ASSERT_EQ(visited, 0) << "a cut that counts is in no chain";
+}
+
+TEST(CombaSegments, ChainThroughDenseRows) {
+  for (const int tokens : {1, 64, 128, 129, 1000}) {
+    const device::Sequences rows(TensorView::dense(nullptr, DType::kBFloat16, kCpu, {3, tokens}),
+                                 std::nullopt);
+    expect_chains({rows, 128, device::ceil_div(tokens, 128) - 1});
+  }
+}
+
+TEST(CombaSegments, ChainThroughPackedSequences) {
+  std::mt19937 random(3);  // NOLINT(*-seed, cert-*)
+  for (int trial = 0; trial < 2000; ++trial) {
+    SCOPED_TRACE(trial);
+    std::vector<int> bounds(2 + random() % 6);
+    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 41); });
+    bounds[0] = 0;
+    std::ranges::sort(bounds);
+    expect_chains(packed_segments(bounds, 40, 1 + static_cast<int>(random() % 12)));
+  }
+}
+
+TEST(CombaSegments, StayInsideTheTensorWhateverTheBounds) {
+  std::mt19937 random(5);  // NOLINT(*-seed, cert-*)
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::vector<int> bounds(5);
+    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 80) - 20; });
+    const Segments segments = packed_segments(bounds, 40, 8);
+    for (int index = 0; index < segments.count(); ++index) {
+      for (const Segment& segment : {segments[index], segments.before(index % segments.cuts())}) {
+        ASSERT_GE(segment.span.first, 0);
+        ASSERT_GE(segment.span.length, 0);
+        ASSERT_LE(segment.span.first + segment.span.length, 40);
+        ASSERT_LT(segment.from_cut, segments.cuts());
+      }
+    }
+  }
+}
+
+TEST(CombaSegments, NumberTheirChunksApart) {
+  std::mt19937 random(9);  // NOLINT(*-seed, cert-*)
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::vector<int> bounds(2 + random() % 6);
+    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 1001); });
+    bounds[0] = 0;
+    std::ranges::sort(bounds);
+    const Segments segments = packed_segments(bounds, 1000, kChunk * (1 + trial % 16));
+    std::vector<int> uses(segments.most_chunks());
+    for (int index = 0; index < segments.count(); ++index) {
+      const Segment segment = segments[index];
+      for (int chunk = 0; chunk * kChunk < segment.span.length; ++chunk) {
+        ASSERT_EQ(++uses.at(segments.first_chunk(segment) + chunk), 1);
+      }
+    }
+  }
+}
+
+TEST(CombaPlan, ManyHeadsAreNotCutAndFewAre) {
+  const Plan many = make_plan({128, 128, 128, 128, 132});
+  EXPECT_TRUE(many.wide);
+  EXPECT_EQ(many.segment_chunks, 128);
+  EXPECT_LE(make_plan({8, 512, 128, 128, 132}).segment_chunks, 512 / 4);
+}
+
+TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {
+  for (std::int64_t chunks = 1; chunks < 10'000'000; chunks *= 7) {
+    for (const int heads : {1, 5, 40}) {
+      const Plan plan = make_plan({heads, chunks, 256, 512, 132});
+      EXPECT_LE(heads * device::ceil_div(chunks, plan.segment_chunks), 132);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace longwave::comba
