@@ -60,16 +60,6 @@ void run_head(const CombaArgs& args, const Span& span, std::int64_t slot, std::i
   }
 }
 
-/// o[b, first:] = 0
-void zero_outputs(const MutableTensorView& o, std::int64_t b, std::int64_t first) {
-  const Vector zeros(o.shape[3]);
-  for (std::int64_t t = first; t < o.shape[1]; ++t) {
-    for (std::int64_t head = 0; head < o.shape[2]; ++head) {
-      store_row(at(o, b, t, head), zeros);
-    }
-  }
-}
-
 void run_sequences(const CombaArgs& args, const std::optional<TensorView>& state_indices) {
   const device::Sequences sequences(args.v, args.cu_seqlens);
   const device::Indices slots(state_indices);
@@ -87,7 +77,7 @@ void run_sequences(const CombaArgs& args, const std::optional<TensorView>& state
 
 void run_on_cpu(const CombaArgs& args) {
   if (args.cu_seqlens) {
-    zero_outputs(args.o, 0, device::Indices(args.cu_seqlens)[args.cu_seqlens->shape[0] - 1]);
+    zero_tokens(args.o, 0, device::Indices(args.cu_seqlens)[args.cu_seqlens->shape[0] - 1]);
   }
   run_sequences(args, std::nullopt);
 }
@@ -95,7 +85,7 @@ void run_on_cpu(const CombaArgs& args) {
 void step_on_cpu(const CombaStepArgs& args) {
   for (std::int64_t b = 0; args.state_indices && b < args.o.shape[0]; ++b) {
     if (device::Indices(args.state_indices)[b] < 0) {
-      zero_outputs(args.o, b, 0);
+      zero_tokens(args.o, b, 0);
     }
   }
   run_sequences(as_call(args), args.state_indices);

@@ -19,12 +19,6 @@ struct alignas(16) Gates {
   float beta[kChunk];
 };
 
-/// Reciprocal norms of a chunk's queries and read keys.
-struct ChunkNorms {
-  float q[kChunk];
-  float p[kChunk];
-};
-
 /// A tensor (B, T, HV) of fp32 or of the kernel's 16-bit type. Loading is apart from converting, so
 /// that several loads can be in flight.
 struct GateTensor {

@@ -106,18 +106,13 @@ struct Shared {
     float key_logs[kChunk];  ///< G_j plus the log of key j's norm
   };
 
-  template <class Member>
-  using ForMixing = std::conditional_t<(C::kMixing > 0), Member, std::monostate>;
-
   Keys key_slots[C::kKeyStages];
   Mixers mixer_slots[C::kMixerStages];
   typename C::SquareTile value_slots[C::kValueStages][std::max(C::kRecurring, 1)];
   Gates gate_slots[C::kKeyStages];
   StateFactors factor_slots[C::kMixerStages];
-  ForMixing<ChunkNorms[C::kKeyStages]> norm_slots;
-  ForMixing<Scratch[std::max(C::kMixing, 1)]> scratch;
+  std::conditional_t<(C::kMixing > 0), Scratch[std::max(C::kMixing, 1)], std::monostate> scratch;
   Ring<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kMixing, 1))> keys;
-  decltype(keys) norms;  ///< only ever filled: its slots are drained with the keys
   Ring<C::kMixerStages, std::max(C::kMixing, 1)> mixers;
   Ring<C::kValueStages> values;
 };
