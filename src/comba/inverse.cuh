@@ -66,13 +66,13 @@ template <int Blocks, class AnyTile>
 __device__ inline void invert_row(Accumulator (&row)[Blocks], int index, const AnyTile& factors) {
   constexpr int kLast = Blocks - 1;
   Fragment finished = load_transposed(factors, kBlock * kLast, kBlock * kLast);
-  Fragment operands[Blocks][kLast];
+  RightFragment operands[Blocks][kLast];
 #pragma unroll
   for (int j = kLast - 1; j >= 0; --j) {
 #pragma unroll
     for (int m = kLast; m >= j; --m) {
-      operands[m][j] = m == j ? load_block(factors, kBlock * j, kBlock * j)
-                              : load_transposed(factors, kBlock * m, kBlock * j);
+      operands[m][j] = m == j ? load_right_transposed(factors, kBlock * j, kBlock * j)
+                              : load_right(factors, kBlock * m, kBlock * j);
     }
   }
   for (Pair& pair : finished.pairs) {
@@ -85,14 +85,14 @@ __device__ inline void invert_row(Accumulator (&row)[Blocks], int index, const A
   for (int j = kLast - 1; j >= 0; --j) {
 #pragma unroll
     for (int left = j; left >= 0; --left) {
-      mma_abt<Float16>(sums[left], finished, operands[j + 1][left]);
+      mma<Float16>(sums[left], finished, operands[j + 1][left]);
     }
     Fragment sum = round_to<Float16>(sums[j]);
     if (j == index) {
       sum.pairs[0] = sum.pairs[3] = unit;
     }
     row[j] = {};
-    mma_abt<Float16>(row[j], sum, operands[j][j]);
+    mma<Float16>(row[j], sum, operands[j][j]);
     finished = round_to<Float16>(row[j]);
   }
 }

@@ -12,20 +12,31 @@ namespace longwave::device {
 template <class T, int Blocks>
 __device__ inline void store_rows(const Accumulator (&blocks)[Blocks], T* first_row,
                                   std::int64_t row_stride, int rows, int columns) {
+  const bool whole = columns == kBlock * Blocks;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (row_of(2 * half) >= rows) {
       continue;
     }
-    T* row = first_row + row_of(2 * half) * row_stride;
+    T* row = first_row + row_of(2 * half) * row_stride + column_of(0);
+    Pair pairs[2 * Blocks];
 #pragma unroll
     for (int i = 0; i < 2 * Blocks; ++i) {
       const float* x = blocks[i / 2].x + 4 * (i % 2) + 2 * half;
-      const int column = 8 * i + column_of(0);
-      if (columns == kBlock * Blocks || column + 1 < columns) {
-        *reinterpret_cast<Pair*>(row + column) = pack<T>(x[0], x[1]);
-      } else if (column < columns) {
-        row[column] = static_cast<T>(x[0]);
+      pairs[i] = pack<T>(x[0], x[1]);
+    }
+    if (whole) {
+#pragma unroll
+      for (int i = 0; i < 2 * Blocks; ++i) {
+        *reinterpret_cast<Pair*>(row + 8 * i) = pairs[i];
+      }
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * Blocks; ++i) {
+      const int offset = i / 2 * 8 + i % 2;
+      if (offset < columns - column_of(0)) {
+        row[offset] = i % 2 == 0 ? as_vector<T>(pairs[i / 2]).x : as_vector<T>(pairs[i / 2]).y;
       }
     }
   }

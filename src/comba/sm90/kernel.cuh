@@ -17,7 +17,6 @@
 // Shared     Two to five stages of Q, K and P (48 KB at K = 128); up to three of T and A (16 KB),
 //            and of V (8 KB a recurring warpgroup), which O overwrites.
 // Barriers   keys:    filled by TMA and a gate warp; drained by the recurring warps.
-//            norms:   with l2norm, filled by that gate warp once the keys have come.
 //            mixers:  filled by a mixing warpgroup; drained by the recurring warps.
 //            values:  filled by TMA; drained by the recurring warps once O stands there.
 //
@@ -63,7 +62,6 @@ __device__ void set_up(Shared<C>& shared, int group, int warp) {
     constexpr int kConsumers = std::max(C::kRecurring * kWarpgroupThreads, 1);
     shared.keys.init(C::kMixing > 0 ? 1 + kWarpThreads : 1, kConsumers);
     shared.mixers.init(C::kMixing > 0 ? kWarpgroupThreads : 1, kConsumers);
-    shared.norms.init(kWarpThreads, 1);
     shared.values.init(1, kConsumers);
   }
   // Right of its diagonal, A is never written again.

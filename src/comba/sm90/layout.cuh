@@ -76,10 +76,8 @@ struct Traits {
 
   /// Two warpgroups need not trade registers: each can have all that a thread may.
   static constexpr int kLaunchRegisters = 512 / kWarpgroups / 8 * 8;
-  static constexpr int kMoveRegisters = kWarpgroups == 2 ? kLaunchRegisters
-                                        : kMixing == 0   ? 24
-                                                         : 32;
-  static constexpr int kMixRegisters = Wide ? 96 : kLaunchRegisters;
+  static constexpr int kMoveRegisters = kWarpgroups == 2 ? kLaunchRegisters : 24;
+  static constexpr int kMixRegisters = Wide ? 104 : kLaunchRegisters;
   static constexpr int kRecurRegisters =
       (kWarpgroups * kLaunchRegisters - kMoveRegisters - kMixing * kMixRegisters) /
       std::max(kRecurring, 1) / 8 * 8;

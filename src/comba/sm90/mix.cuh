@@ -130,6 +130,10 @@ __device__ void mix(const Params& params, Shared<C>& shared, const Work& work, i
     const float* key_logs = gates.log_decay;
     if (params.l2norm) {
       norms.k = reciprocal_norms(keys.k, kBlock * row);
+      norms.p = reciprocal_norms(keys.read_keys(params), kBlock * row);
+      if constexpr (C::kOutputs) {
+        norms.q = reciprocal_norms(keys.q, kBlock * row);
+      }
       // A key's norm joins its decay, and so costs nothing for each element.
       for (const int e : {0, 2}) {
         shared.scratch[turn].key_logs[kBlock * row + row_of(e)] =
@@ -144,14 +148,6 @@ __device__ void mix(const Params& params, Shared<C>& shared, const Work& work, i
       start_abt<Sums::kReplace>(scores, keys.q, keys.k);
     }
     shared.mixers.wait_free(chunk);
-    if (params.l2norm) {
-      const ChunkNorms& found = shared.norm_slots[shared.keys.slot(chunk)];
-      shared.norms.wait_filled(chunk);
-      norms.p = params.has_p ? RowValues::load(found.p + kBlock * row) : norms.k;
-      if constexpr (C::kOutputs) {
-        norms.q = RowValues::load(found.q + kBlock * row);
-      }
-    }
     const RowFactors rows =
         make_factors(row_gates, norms, params, kBlock * row, shared.factor_slots[slot]);
     if (params.l2norm) {

@@ -1,7 +1,6 @@
 // The warps that move a block's inputs and outputs.
 #pragma once
 
-#include "comba/l2norm.cuh"
 #include "comba/sm90/layout.cuh"
 
 namespace longwave::comba::sm90 {
@@ -104,25 +103,6 @@ __device__ void load_premixed(Shared<C>& shared, const Work& work) {
   }
 }
 
-/// One warp's work. The mixing warps, which set the pace, are left only the norms of K.
-template <class C>
-__device__ void find_norms(const Params& params, Shared<C>& shared, unsigned chunk) {
-  const auto& keys = shared.key_slots[shared.keys.slot(chunk)];
-  ChunkNorms& norms = shared.norm_slots[shared.keys.slot(chunk)];
-  shared.keys.wait_filled(chunk);
-#pragma unroll 1
-  for (int i = C::kOutputs ? 0 : kChunkBlocks; i < (1 + params.has_p) * kChunkBlocks; ++i) {
-    const bool of_q = i < kChunkBlocks;
-    const int first_row = i % kChunkBlocks * kBlock;
-    const RowValues found = reciprocal_norms(of_q ? keys.q : keys.p, first_row);
-    for (const int e : {0, 2}) {
-      (of_q ? norms.q : norms.p)[first_row + row_of(e)] = found[e];
-    }
-  }
-  fence_for_async_units();
-  shared.norms.filled(chunk).arrive();
-}
-
 /// One warp's work.
 template <class C>
 __device__ void sum_gates(const Params& params, Shared<C>& shared, const Work& work, int turn) {
@@ -133,9 +113,6 @@ __device__ void sum_gates(const Params& params, Shared<C>& shared, const Work& w
     shared.keys.wait_free(chunk);
     gates.store(shared.gate_slots[shared.keys.slot(chunk)], params.before_decay);
     shared.keys.filled(chunk).arrive();
-    if (params.l2norm) {
-      find_norms(params, shared, chunk);
-    }
   }
 }
 

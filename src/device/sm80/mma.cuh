@@ -6,28 +6,54 @@
 
 namespace longwave::device {
 
+/// The right operand of a product, with its registers in the order in which mma.sync takes them.
+struct RightFragment {
+  Pair pairs[4];
+};
+
+/// Loads the four 8 x 8 quarters of a block, down its columns or across its rows first.
+template <class Result, bool Transpose, bool DownFirst, class AnyTile>
+__device__ inline Result load_quarters(const AnyTile& tile, int row, int column) {
+  const int lane = lane_index();
+  const auto address = DownFirst
+                           ? tile.address(row, column, lane % 16, lane / 16 * 8)
+                           : tile.address(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8);
+  Result f;
+#define LONGWAVE_LDMATRIX(transpose)                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" transpose ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])        \
+               : "r"(address)                                                                  \
+               : "memory")
+  if constexpr (Transpose) {
+    LONGWAVE_LDMATRIX(".trans");
+  } else {
+    LONGWAVE_LDMATRIX("");
+  }
+#undef LONGWAVE_LDMATRIX
+  return f;
+}
+
 /// The 16 x 16 block of `tile` that starts at (row, column).
 template <class AnyTile>
 __device__ inline Fragment load_block(const AnyTile& tile, int row, int column) {
-  const int lane = lane_index();
-  Fragment f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-               : "r"(tile.address(row, column, lane % 16, lane / 16 * 8))
-               : "memory");
-  return f;
+  return load_quarters<Fragment, false, true>(tile, row, column);
 }
 
 /// The transpose of that block.
 template <class AnyTile>
 __device__ inline Fragment load_transposed(const AnyTile& tile, int row, int column) {
-  const int lane = lane_index();
-  Fragment f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-               : "r"(tile.address(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8))
-               : "memory");
-  return f;
+  return load_quarters<Fragment, true, false>(tile, row, column);
+}
+
+/// The same two, as right operands.
+template <class AnyTile>
+__device__ inline RightFragment load_right(const AnyTile& tile, int row, int column) {
+  return load_quarters<RightFragment, true, true>(tile, row, column);
+}
+
+template <class AnyTile>
+__device__ inline RightFragment load_right_transposed(const AnyTile& tile, int row, int column) {
+  return load_quarters<RightFragment, false, false>(tile, row, column);
 }
 
 template <class AnyTile>
@@ -70,6 +96,13 @@ __device__ inline void mma_half(float* sums, const Fragment& a, Pair b_top, Pair
     LONGWAVE_MMA("bf16");
   }
 #undef LONGWAVE_MMA
+}
+
+/// sums += a b
+template <class T>
+__device__ inline void mma(Accumulator& sums, const Fragment& a, const RightFragment& b) {
+  mma_half<T>(sums.x, a, b.pairs[0], b.pairs[1]);
+  mma_half<T>(sums.x + 4, a, b.pairs[2], b.pairs[3]);
 }
 
 /// sums += a b^T
