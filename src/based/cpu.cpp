@@ -1,117 +1,159 @@
-#include <algorithm>
+#include <optional>
+#include <span>
 
 #include "based/backends.h"
+#include "based/cpu_memory.h"
+#include "device/sequences.h"
 #include "runtime/cpu_math.h"
 #include "runtime/elements.h"
 
-// Each value gets one more column that holds 1, so that the weighted sum of the values ends in the
-// sum of the weights.
+// Keys become x = (1, k), queries z = (1, scale q) and values y = (v, 1), so that the weighted sum
+// of the values ends in the sum of the weights.
 namespace longwave::based {
 namespace {
 
-constexpr std::int64_t kMaxKeyDimForMoments = 32;
-constexpr float kEpsilon = 1e-6F;
+/// One head of one sequence.
+struct Head {
+  device::Span span;
+  std::int64_t index;
+  std::int64_t slot;  ///< of the sequence, in tensors of states
 
-/// Every key and value so far: the definition, quadratic in the number of tokens.
-class History {
- public:
-  History(std::int64_t tokens, std::int64_t key_dim, std::int64_t columns)
-      : keys_(tokens, key_dim), values_(tokens, columns) {}
-
-  void add(const Vector& k, const Vector& v) {
-    std::ranges::copy(k, keys_[count_].begin());
-    std::ranges::copy(v, values_[count_].begin());
-    ++count_;
+  template <class View>
+  [[nodiscard]] View token(const View& tensor, int t) const {
+    return at(tensor, span.batch, span.first + t, index);
   }
-
-  void attend(const Vector& q, Vector& sum) const {
-    for (std::int64_t j = 0; j < count_; ++j) {
-      const float s = dot(q, keys_[j]);
-      add_scaled(sum, 1 + s + s * s / 2, values_[j]);
-    }
-  }
-
- private:
-  Matrix keys_;
-  Matrix values_;
-  std::int64_t count_ = 0;
 };
 
-/// The sums of v, k_i v and k_i k_j v, which give the same result in linear time, because
-/// 1 + s + s^2 / 2 = 1 + sum of q_i k_i + sum of q_i q_j k_i k_j / 2.
-class Moments {
- public:
-  Moments(std::int64_t key_dim, std::int64_t columns)
-      : key_dim_(key_dim),
-        zeroth_(columns),
-        first_(key_dim, columns),
-        second_(key_dim * key_dim, columns) {}
+Vector one_then(const TensorView& row, float scale = 1) {
+  Vector x(row.shape[0] + 1);
+  load_row(row, std::span(x).subspan(1));
+  multiply(x, scale);
+  x.front() = 1;
+  return x;
+}
 
-  void add(const Vector& k, const Vector& v) {
-    add_scaled(zeroth_, 1, v);
-    for (std::int64_t i = 0; i < key_dim_; ++i) {
-      add_scaled(first_[i], k[i], v);
-      for (std::int64_t j = 0; j < key_dim_; ++j) {
-        add_scaled(second_[i * key_dim_ + j], k[i] * k[j], v);
+Vector followed_by(const TensorView& row, float last) {
+  Vector y(row.shape[0] + 1, last);
+  load_row(row, y);
+  return y;
+}
+
+/// Calls `sweep` with a memory that begins as `first` and is left in `last`.
+template <class Args, class Sweep>
+void with_memory(const Args& args, const Head& head, Moments::Of side,
+                 const std::optional<TensorView>& first,
+                 const std::optional<MutableTensorView>& last, Sweep sweep) {
+  if (args.q.shape[3] > kLargestStateKeyDim) {
+    History history;
+    sweep(history);
+    return;
+  }
+  Moments moments(side, static_cast<int>(args.q.shape[3]), args.v.shape[3] + 1);
+  if (first) {
+    moments.load(at(*first, head.slot, head.index));
+  }
+  sweep(moments);
+  if (last) {
+    moments.store(at(*last, head.slot, head.index));
+  }
+}
+
+void forward(const BasedArgs& args, const Head& head) {
+  const auto sweep = [&](auto& past) {
+    for (int t = 0; t < head.span.length; ++t) {
+      past.add(one_then(head.token(args.k, t)), followed_by(head.token(args.v, t), 1));
+      Vector sum = past.read(one_then(head.token(args.q, t), *args.scale));
+      const float denominator = args.use_norm ? sum.back() + kDenominatorEpsilon : 1;
+      multiply(sum, 1 / denominator);
+      store_row(head.token(args.o, t), sum);
+      if (args.denominators) {
+        store(head.token(*args.denominators, t), denominator);
+      }
+    }
+  };
+  with_memory(args, head, Moments::Of::kKeys, args.initial_state, args.final_state, sweep);
+}
+
+/// The gradient of a token's weighted sum: (d_o, -d_o . o) / denominator, or (d_o, 0).
+Vector sum_gradient(const BasedBackwardArgs& args, const Head& head, int t) {
+  Vector g = followed_by(head.token(args.d_o, t), 0);
+  if (args.denominators) {
+    g.back() = -dot(g, followed_by(head.token(args.o, t), 0));
+    multiply(g, 1 / load(head.token(*args.denominators, t)));
+  }
+  return g;
+}
+
+/// A query's gradient comes from the keys up to it.
+void backward_to_queries(const BasedBackwardArgs& args, const Head& head) {
+  const auto sweep = [&](auto& past) {
+    for (int t = 0; t < head.span.length; ++t) {
+      past.add(one_then(head.token(args.k, t)), followed_by(head.token(args.v, t), 1));
+      const Vector z = one_then(head.token(args.q, t), *args.scale);
+      Vector d_q = past.gradient(z, sum_gradient(args, head, t));
+      multiply(d_q, *args.scale);
+      store_row(head.token(args.d_q, t), d_q);
+    }
+  };
+  with_memory(args, head, Moments::Of::kKeys, args.initial_state, std::nullopt, sweep);
+}
+
+/// The mirror image: a key attends to the queries from it on, whose values are their gradients.
+void backward_to_keys(const BasedBackwardArgs& args, const Head& head) {
+  const auto sweep = [&](auto& future) {
+    for (int t = head.span.length - 1; t >= 0; --t) {
+      future.add(one_then(head.token(args.q, t), *args.scale), sum_gradient(args, head, t));
+      const Vector x = one_then(head.token(args.k, t));
+      store_row(head.token(args.d_k, t), future.gradient(x, followed_by(head.token(args.v, t), 1)));
+      store_row(head.token(args.d_v, t), future.read(x));
+    }
+  };
+  with_memory(args, head, Moments::Of::kQueries, args.d_final_state, args.d_initial_state, sweep);
+}
+
+template <class Args>
+void for_each_head(const Args& args, void (*visit)(const Args&, const Head&),
+                   const std::optional<TensorView>& state_indices = std::nullopt) {
+  const device::Sequences sequences(args.v, args.cu_seqlens);
+  const device::Indices slots(state_indices);
+#pragma omp parallel for collapse(2) schedule(dynamic)
+  for (int sequence = 0; sequence < sequences.count; ++sequence) {
+    for (std::int64_t head = 0; head < args.v.shape[2]; ++head) {
+      if (const std::int64_t slot = state_indices ? slots[sequence] : sequence; slot >= 0) {
+        visit(args, {.span = sequences[sequence], .index = head, .slot = slot});
       }
     }
   }
+}
 
-  void attend(const Vector& q, Vector& sum) const {
-    add_scaled(sum, 1, zeroth_);
-    for (std::int64_t i = 0; i < key_dim_; ++i) {
-      add_scaled(sum, q[i], first_[i]);
-      for (std::int64_t j = 0; j < key_dim_; ++j) {
-        add_scaled(sum, q[i] * q[j] / 2, second_[i * key_dim_ + j]);
-      }
-    }
-  }
-
- private:
-  std::int64_t key_dim_;
-  Vector zeroth_;
-  Matrix first_;
-  Matrix second_;
-};
-
-template <class Past>
-void run_head(const BasedArgs& args, std::int64_t b, std::int64_t head, Past past) {
-  const std::int64_t key_dim = args.q.shape[3];
-  const std::int64_t columns = args.v.shape[3] + 1;
-
-  Vector q(key_dim), k(key_dim), v(columns, 1), sum(columns);
-  for (std::int64_t t = 0; t < args.q.shape[1]; ++t) {
-    load_row(at(args.q, b, t, head), q);
-    load_row(at(args.k, b, t, head), k);
-    load_row(at(args.v, b, t, head), v);
-    multiply(q, *args.scale);
-
-    past.add(k, v);
-    std::ranges::fill(sum, 0);
-    past.attend(q, sum);
-    if (args.use_norm) {
-      multiply(sum, 1 / (sum.back() + kEpsilon));
-    }
-    store_row(at(args.o, b, t, head), sum);
+void zero_past_end(const MutableTensorView& tensor, const std::optional<TensorView>& cu_seqlens) {
+  if (cu_seqlens) {
+    zero_tokens(tensor, 0, device::Indices(cu_seqlens)[cu_seqlens->shape[0] - 1]);
   }
 }
 
 }  // namespace
 
 void run_on_cpu(const BasedArgs& args) {
-  const std::int64_t tokens = args.q.shape[1];
-  const std::int64_t key_dim = args.q.shape[3];
-  const std::int64_t columns = args.v.shape[3] + 1;
-#pragma omp parallel for collapse(2)
-  for (std::int64_t b = 0; b < args.q.shape[0]; ++b) {
-    for (std::int64_t head = 0; head < args.q.shape[2]; ++head) {
-      if (key_dim <= kMaxKeyDimForMoments) {
-        run_head(args, b, head, Moments(key_dim, columns));
-      } else {
-        run_head(args, b, head, History(tokens, key_dim, columns));
-      }
+  zero_past_end(args.o, args.cu_seqlens);
+  for_each_head(args, forward);
+}
+
+void backward_on_cpu(const BasedBackwardArgs& args) {
+  for (const MutableTensorView& gradient : {args.d_q, args.d_k, args.d_v}) {
+    zero_past_end(gradient, args.cu_seqlens);
+  }
+  for_each_head(args, backward_to_queries);
+  for_each_head(args, backward_to_keys);
+}
+
+void step_on_cpu(const BasedStepArgs& args) {
+  for (std::int64_t b = 0; args.state_indices && b < args.o.shape[0]; ++b) {
+    if (device::Indices(args.state_indices)[b] < 0) {
+      zero_tokens(args.o, b, 0);
     }
   }
+  for_each_head(as_call(args), forward, args.state_indices);
 }
 
 }  // namespace longwave::based

@@ -1,5 +1,7 @@
 #include "runtime/elements.h"
 
+#include <vector>
+
 #include "runtime/float16.h"
 
 namespace longwave {
@@ -39,6 +41,15 @@ void load_row(const TensorView& row, std::span<float> values) {
 void store_row(const MutableTensorView& row, std::span<const float> values) {
   for (std::int64_t i = 0; i < row.shape[0]; ++i) {
     write(address(row, i * row.strides[0]), row.dtype, values[i]);
+  }
+}
+
+void zero_tokens(const MutableTensorView& tensor, std::int64_t b, std::int64_t first) {
+  const std::vector<float> zeros(tensor.shape[3]);
+  for (std::int64_t t = first; t < tensor.shape[1]; ++t) {
+    for (std::int64_t head = 0; head < tensor.shape[2]; ++head) {
+      store_row(at(tensor, b, t, head), zeros);
+    }
   }
 }
 

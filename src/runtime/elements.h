@@ -26,4 +26,7 @@ auto& element(const BasicTensorView<Void>& view) {
 void load_row(const TensorView& row, std::span<float> values);
 void store_row(const MutableTensorView& row, std::span<const float> values);
 
+/// tensor[b, first:] = 0, for a tensor (B, T, H, D).
+void zero_tokens(const MutableTensorView& tensor, std::int64_t b, std::int64_t first);
+
 }  // namespace longwave
