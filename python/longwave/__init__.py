@@ -1,6 +1,7 @@
 """Attention kernels for long sequences: Comba, Based and video attention."""
 
-from longwave._based import parallel_based
+from longwave import nn
+from longwave._based import based, based_step, parallel_based
 from longwave._comba import comba, comba_forward, comba_step
 from longwave._frame_cache import FrameCache
 from longwave._video import causal_video_cache_attention
@@ -8,9 +9,12 @@ from longwave._video import causal_video_cache_attention
 __version__ = "0.1.0"
 __all__ = [
     "FrameCache",
+    "based",
+    "based_step",
     "causal_video_cache_attention",
     "comba",
     "comba_forward",
     "comba_step",
+    "nn",
     "parallel_based",
 ]

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 def call_forward_only(name: str, operator: Callable[..., Any], *args: Any) -> Any:
     """Returns `operator(*args)`. Differentiating the result raises an error that cites `name`."""
     # Not `torch.library.register_autograd`, whose Python kernel would slow every inference call.
-    if _is_differentiated(args):
+    if is_differentiated(args):
         return _ForwardOnly.apply(name, operator, *args)  # type: ignore[no-untyped-call]
     return operator(*args)
 
@@ -20,7 +20,8 @@ def _requires_grad(arg: Any) -> bool:
     return isinstance(arg, Tensor) and arg.requires_grad
 
 
-def _is_differentiated(args: tuple[Any, ...]) -> bool:
+def is_differentiated(args: tuple[Any, ...]) -> bool:
+    """Whether autograd, in either mode, would follow a call with these arguments."""
     if forward_ad._current_level >= 0:
         return True
     return torch.is_grad_enabled() and any(map(_requires_grad, args))
