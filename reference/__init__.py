@@ -4,8 +4,8 @@ The tests, the benchmarks and the demo share this package. It is not installed: 
 root of the repository with `python -m`.
 """
 
-from reference.based import parallel_based
+from reference.based import based, parallel_based
 from reference.comba import comba, comba_forward
 from reference.video import causal_video_cache_attention
 
-__all__ = ["causal_video_cache_attention", "comba", "comba_forward", "parallel_based"]
+__all__ = ["based", "causal_video_cache_attention", "comba", "comba_forward", "parallel_based"]

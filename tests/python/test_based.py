@@ -19,8 +19,8 @@ def test_head_sizes(key_dim, value_dim, dtype, device):
 
 
 @pytest.mark.parametrize(("key_dim", "value_dim"), [(16, 64), (17, 3), (32, 100), (128, 256)])
-def test_fp32_and_every_key_size_on_the_cpu(key_dim, value_dim):
-    BASED.check(inputs.based(1, 130, 2, key_dim, value_dim, dtype=torch.float32))
+def test_fp32_and_every_key_size(key_dim, value_dim, device):
+    BASED.check(inputs.based(1, 130, 2, key_dim, value_dim, dtype=torch.float32, device=device))
 
 
 @pytest.mark.parametrize(

@@ -93,20 +93,6 @@ def test_a_frame_bias_that_does_not_fit(shape, dtype, device):
         VIDEO.call(*VIDEO.sample(8, device=device), frame_bias=bias)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("operator", "args"),
-    [
-        (BASED, BASED.sample(8, dtype=torch.float32)),
-        (BASED, inputs.based(1, 8, 1, 32, 64)),
-    ],
-    ids=["based fp32", "based K"],
-)
-def test_a_case_without_a_gpu_kernel(operator, args):
-    with pytest.raises(RuntimeError):
-        operator.call(*mapped(args, torch.Tensor.cuda))
-
-
 def test_longwave_check_refuses_bad_values(device):
     """The variable is read once, so these calls need a process of their own."""
     script = f"""

@@ -3,8 +3,10 @@
 Inputs and references stay on the CPU, so the sanitizer sees little but the library's kernels.
 """
 
+import based_cases
 import comba_cases
 import pytest
+import reference
 import torch
 from operators import BASED, COMBA, VIDEO, mapped
 from reference import inputs
@@ -72,6 +74,43 @@ def test_comba_step_with_padding_and_a_bad_index(shape):
 )
 def test_based(shape):
     check(BASED, inputs.based(*shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 1100, 1, 16, 64), torch.bfloat16),
+        ((1, 200, 2, 13, 201), torch.float16),
+        ((1, 80, 1, 16, 35), torch.float32),
+        ((1, 600, 1, 32, 60), torch.bfloat16),
+        ((1, 130, 1, 64, 100), torch.bfloat16),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("bounds", [None, [0, 3, 3, 71]], ids=["dense", "packed"])
+def test_based_backward_and_then_with_garbage_bounds(bounds, shape, dtype):
+    args = inputs.based(*shape, dtype=dtype)
+    tensors = {"cu_seqlens": torch.tensor(bounds)} if bounds else {}
+    if states := shape[3] <= 32:
+        tensors["initial_state"] = based_cases.states_for(args, 3 if bounds else 1)
+    want = based_cases.results(reference.based, args, output_final_state=states, **tensors)
+    args = on_gpu(args)
+    options = {name: x.cuda() for name, x in tensors.items()} | {"output_final_state": states}
+    got = based_cases.results(longwave.based, args, **options)
+    if bounds:
+        options["cu_seqlens"] = torch.tensor([-4, 2**40, 7, -1]).cuda()
+        based_cases.results(longwave.based, args, **options)
+    based_cases.assert_results_accurate({name: x.cpu() for name, x in got.items()}, want)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 2, 16, 64), (3, 4, 1, 32, 35)], ids=str)
+def test_based_step_with_padding_and_a_bad_index(shape):
+    args = inputs.based(*shape)
+    pool, indices = based_cases.states_for(args, 2), torch.tensor([1, -1, 2])
+    want, _ = reference.based(*mapped(args, lambda x: x[:1]), initial_state=pool[1:])
+    o = longwave.based_step(*on_gpu(args), state=pool.cuda(), state_indices=indices.cuda()).cpu()
+    assert_accurate(o[:1], want, BASED.limits[o.dtype])
+    assert not o[1:].any()
 
 
 @pytest.mark.parametrize(

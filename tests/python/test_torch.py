@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from operators import BASED, COMBA, VIDEO, every_operator, mapped, tensors
+from operators import COMBA, VIDEO, every_operator, mapped, tensors
 
 
 @every_operator
@@ -40,7 +40,7 @@ def test_inference_mode(operator, device):
         operator.check(operator.sample(70, device=device))
 
 
-@every_operator
+@pytest.mark.parametrize("operator", [COMBA, VIDEO], ids=["comba", "video"])
 def test_a_backward_pass_raises_for_every_input(operator, device):
     args = operator.sample(8, device=device)
     for name, x in tensors(args).items():
@@ -57,11 +57,10 @@ def test_a_backward_pass_raises_for_every_input(operator, device):
         ("comba", COMBA, [None, False, False, None, False, None]),
         ("comba", COMBA, [1.0, True, True, torch.ones(2, 2, 64, 64), True, None]),
         ("comba_step", COMBA, [None, False, False, torch.ones(3, 2, 64, 64), torch.tensor([2, 0])]),
-        ("parallel_based", BASED, [None, True]),
         ("causal_video_cache_attention", VIDEO, [None, False, None]),
         ("causal_video_cache_attention", VIDEO, [1.0, True, None]),
     ],
-    ids=["comba", "comba with states", "comba_step", "based", "video", "video with lse"],
+    ids=["comba", "comba with states", "comba_step", "video", "video with lse"],
 )
 def test_the_schema_and_the_fake_kernel_tell_the_truth(name, operator, options, device):
     # opcheck would take a NaN in an unused slot for an input that changed.
