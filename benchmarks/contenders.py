@@ -8,13 +8,14 @@ from typing import Any
 
 import reference
 from reference import accuracy
-from reference.inputs import BasedInputs, CombaInputs, VideoInputs
+from reference.inputs import CombaInputs, VideoInputs
 from reference.video import gather
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import longwave
+from benchmarks import timing
 
 COMBA_CHUNK = 64
 CHECKED_HEADS = [0, -1]
@@ -25,23 +26,30 @@ def checked_part(x: Tensor, head_axis: int = 2) -> Tensor:
     return x[-1:].movedim(head_axis, 0)[CHECKED_HEADS].movedim(0, head_axis)
 
 
+def checked_output(outputs: Tensor | Sequence[Tensor]) -> Tensor:
+    """Of one (T, H, D) output a request."""
+    return checked_part(outputs[-1][None])
+
+
 @dataclass(frozen=True)
 class Contender:
     name: str
-    call: Callable[[], Tensor | Sequence[Tensor]]  # one (T, H, D) output a request
-    want: Tensor  # the checked part of the output
+    call: timing.Call
+    want: Tensor  # what `checked` should find in the result
     limit: float | None  # a peer's error is reported and held to no limit
     flops: int = 0
     least_bytes: int = 0  # each input read once and the output written once
+    checked: Callable[[Any], Tensor] = checked_output
+    clock: Callable[[Sequence[timing.Call]], list[timing.Timing]] = timing.time_in_turns
 
     def check(self) -> float:
         """Returns the relative error, or raises if it is past the limit."""
-        got = checked_part(self.call()[-1][None])
+        got = self.checked(self.call())
         if self.limit is not None:
             accuracy.assert_accurate(got, self.want, self.limit)
         return accuracy.relative_error(got, self.want)
 
-    def peer(self, name: str, call: Callable[[], Tensor | Sequence[Tensor]]) -> "Contender":
+    def peer(self, name: str, call: timing.Call) -> "Contender":
         return replace(self, name=name, call=call, limit=None)
 
 
@@ -84,21 +92,6 @@ def comba_step(args: CombaInputs, state: Tensor) -> list[Contender]:
 def expected_comba(args: CombaInputs, **options: Any) -> Tensor:
     part = CombaInputs(*map(checked_part, args))
     return reference.comba(**part._asdict(), **options)[0]
-
-
-def based(args: BasedInputs, peers: bool) -> list[Contender]:
-    ours = Contender(
-        "longwave",
-        partial(longwave.parallel_based, *args),
-        reference.parallel_based(*BasedInputs(*map(checked_part, args))),
-        accuracy.BASED_LIMITS[args.v.dtype],
-        least_bytes=sum(x.nbytes for x in args) + args.v.nbytes,
-    )
-    if not (peers and find_spec("fla")):
-        return [ours]
-    from fla.ops.based import parallel_based
-
-    return [ours, ours.peer("fla", partial(parallel_based, *args))]
 
 
 def video(args: VideoInputs, peers: bool) -> list[Contender]:

@@ -22,7 +22,7 @@ AVERAGED = {"us", "tflops", "of_matmul", "of_copy", "time_ratio"}
 
 def measure(contenders: list[Contender], ceilings: timing.Ceilings) -> Results:
     errors = [contender.check() for contender in contenders]
-    timings = timing.time_in_turns([contender.call for contender in contenders])
+    timings = contenders[0].clock([contender.call for contender in contenders])
     results = {}
     for contender, error, (p20, us, p80) in zip(contenders, errors, timings, strict=True):
         figures = {"error": error, "us": us, "p20_us": p20, "p80_us": p80}

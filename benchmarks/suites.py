@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from reference import inputs
 
-from benchmarks import contenders
+from benchmarks import based, contenders, timing
 from benchmarks.contenders import Contender
+from longwave.nn import BasedLinearAttention
 
 Cases = Iterator[tuple[str, list[Contender]]]  # the first contender is the one compared
 LinearShape = tuple[int, int, int, int, int]  # B, T, H, K, V
@@ -34,6 +35,8 @@ BASED = [
     *((1, length, 12, 16, 128) for length in (4096, 8192)),
 ]
 BASED_BATCHES = [(1, 128, 12, 16, 64), (4, 4096, 12, 16, 64), (16, 4096, 16, 16, 64)]
+BASED_HOST = [(1, length, 12, 16, 64) for length in (128, 4096)]
+BASED_LAYER = [(batch, length, 768) for batch in (1, 4) for length in (2048, 4096, 8192)]
 VIDEO = [
     ([17], 3, 1536, 12, 128),
     ([13, 8], 2, 1536, 10, 128),
@@ -91,9 +94,35 @@ def comba_step(_peers: bool) -> Cases:
         yield str(shape), contenders.comba_step(inputs.comba(*shape, device="cuda"), state)
 
 
-def based(shapes: list[LinearShape], peers: bool) -> Cases:
+def based_forward(shapes: list[LinearShape], peers: bool) -> Cases:
     for shape in shapes:
-        yield str(shape), contenders.based(inputs.based(*shape, device="cuda"), peers)
+        yield str(shape), based.forward(inputs.based(*shape, device="cuda"), peers)
+
+
+def based_train(shapes: list[LinearShape], peers: bool) -> Cases:
+    for shape in shapes:
+        yield str(shape), based.training(inputs.based(*shape, device="cuda"), peers)
+
+
+def based_fp16(_peers: bool) -> Cases:
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    for label, make in {"forward": based.forward, "train": based.training}.items():
+        for shape in BASED:
+            args = {n: inputs.based(*shape, dtype=d, device="cuda") for n, d in dtypes.items()}
+            yield f"{shape} {label}", [replace(make(args[n], False)[0], name=n) for n in dtypes]
+
+
+def based_host(peers: bool) -> Cases:
+    for label, case in based_forward(BASED_HOST, peers):
+        yield label, [replace(x, clock=timing.time_on_host, least_bytes=0) for x in case]
+
+
+def based_layer(peers: bool) -> Cases:
+    torch.manual_seed(0)
+    for shape in BASED_LAYER:
+        layer = BasedLinearAttention(shape[2]).to("cuda", torch.bfloat16)
+        x = inputs.Random("cuda", seed=0).normal(*shape, dtype=torch.bfloat16)
+        yield str(shape), based.layer_training(layer, x, peers)
 
 
 def video(shapes: list[VideoShape], peers: bool) -> Cases:
@@ -120,8 +149,13 @@ SUITES: dict[str, Callable[[bool], Cases]] = {
     "comba-l2norm": comba_l2norm,
     "comba-step": comba_step,
     "comba-length": partial(comba_slow, COMBA_LENGTH),
-    "based": partial(based, BASED),
-    "based-batches": partial(based, BASED_BATCHES),
+    "based": partial(based_forward, BASED),
+    "based-batches": partial(based_forward, BASED_BATCHES),
+    "based-train": partial(based_train, BASED),
+    "based-train-batches": partial(based_train, BASED_BATCHES),
+    "based-fp16": based_fp16,
+    "based-host": based_host,
+    "based-layer": based_layer,
     "video": partial(video, VIDEO),
     "video-models": partial(video, VIDEO_MODELS),
     "video-balance": video_balance,

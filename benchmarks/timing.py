@@ -1,6 +1,7 @@
 """Time and memory of GPU work, and the ceilings of the hardware by the same clock."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 ROUNDS = 15
 WARM_UP_ROUNDS = 2
+HOST_CALLS = 50  # few enough that the GPU's queue does not fill up and block the host
 CACHE_FLUSH_BYTES = 256 * 2**20  # several times any GPU's L2 cache
 
 Call = Callable[[], object]
@@ -53,12 +55,29 @@ def time_in_turns(calls: Sequence[Call]) -> list[Timing]:
     rounds = [[lap(graph) for graph in graphs] for _ in range(WARM_UP_ROUNDS + ROUNDS)]
     torch.cuda.synchronize()
 
-    timings = []
-    for laps in zip(*rounds[WARM_UP_ROUNDS:], strict=True):
-        times = [1000 * start.elapsed_time(stop) for start, stop in laps]
-        p20, *_, p80 = statistics.quantiles(times, n=5)
-        timings.append(Timing(p20, statistics.median(times), p80))
-    return timings
+    return [
+        summarise([1000 * start.elapsed_time(stop) for start, stop in laps])
+        for laps in zip(*rounds, strict=True)
+    ]
+
+
+def time_on_host(calls: Sequence[Call]) -> list[Timing]:
+    """How long an eager call takes to enqueue its work."""
+
+    def lap(call: Call) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        return 1e6 * (time.perf_counter() - start) / HOST_CALLS
+
+    return [summarise([lap(call) for _ in range(WARM_UP_ROUNDS + ROUNDS)]) for call in calls]
+
+
+def summarise(laps: list[float]) -> Timing:
+    times = laps[WARM_UP_ROUNDS:]
+    p20, *_, p80 = statistics.quantiles(times, n=5)
+    return Timing(p20, statistics.median(times), p80)
 
 
 def extra_bytes(call: Call) -> int:
