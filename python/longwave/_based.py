@@ -47,11 +47,14 @@ def based(
         (o, final_state): o has the shape and dtype of `v`; final_state is None unless asked for.
     """
     q, k, v = autocast(q, k, v)
-    arguments = (q, k, v, scale, use_norm, initial_state, cu_seqlens, output_final_state)
+    options = (scale, use_norm, initial_state, cu_seqlens, output_final_state)
     if is_differentiated((q, k, v, initial_state)):
-        o, final_state = _Based.apply(*arguments)  # type: ignore[no-untyped-call]
+        if torch.compiler.is_compiling():
+            # A traced Function keeps only one of the gradients of a tensor that it is given twice.
+            k, v = k.view_as(k), v.view_as(v)
+        o, final_state = _Based.apply(q, k, v, *options)  # type: ignore[no-untyped-call]
     else:
-        o, final_state, _ = _based(*arguments, False)
+        o, final_state, _ = _based(q, k, v, *options, False)
     return o, final_state
 
 

@@ -110,6 +110,13 @@ def test_compiles_as_one_graph_for_any_length(states, device):
         )
 
 
+def test_one_tensor_as_q_k_and_v_gets_all_three_gradients_when_compiled(device):
+    x = BASED.sample(70, dtype=torch.float32, device=device).q.requires_grad_()
+    compiled = torch.compile(BASED.call, fullgraph=True, backend="aot_eager")
+    got, want = (torch.autograd.grad(f(x, x, x).sum(), x)[0] for f in (compiled, BASED.reference))
+    assert relative_error(got, want) <= 2 * BASED.limits[x.dtype]
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_activation_checkpointing(use_reentrant, device):
     args = mapped(BASED.sample(70, device=device), torch.Tensor.requires_grad_)
