@@ -47,6 +47,37 @@ TEST_F(BasedTest, WritesOnlyTheElementsOfAStridedResult) {
   EXPECT_THAT(o, is_near({5, -1, 3}));
 }
 
+TEST_F(BasedTest, AStepLeavesTheMomentsInItsState) {
+  Floats state(12);
+  run(BasedStepArgs{.q = args.q,
+                    .k = args.k,
+                    .v = args.v,
+                    .o = args.o,
+                    .scale = 1.F,
+                    .state = view_of(state, {1, 1, based_state_rows(2), 2})});
+  EXPECT_THAT(o, is_near({3, 5}));
+  EXPECT_THAT(state, is_near({10, 2, 3, 1, 17, 3, 3, 1, 3, 1, 31, 5}));
+}
+
+TEST_F(BasedTest, GradientsOfTheSumOfTheOutputs) {
+  // Each pair of a query and a key has d_s = (1 + s) v: 9, then 3 and -7.
+  args.use_norm = false;
+  run(args);
+  Floats d_o{1, 1}, d_q = poisoned(4), d_k = poisoned(4), d_v = poisoned(2);
+  run(BasedBackwardArgs{.q = args.q,
+                        .k = args.k,
+                        .v = args.v,
+                        .o = args.o,
+                        .d_o = view_of(d_o, {1, 2, 1, 1}),
+                        .d_q = view_of(d_q, {1, 2, 1, 2}),
+                        .d_k = view_of(d_k, {1, 2, 1, 2}),
+                        .d_v = view_of(d_v, {1, 2, 1, 1}),
+                        .scale = 1.F});
+  EXPECT_THAT(d_q, is_near({9, 9, 3, -11}));
+  EXPECT_THAT(d_k, is_near({12, 6, -7, 7}));
+  EXPECT_THAT(d_v, is_near({6, 1}));
+}
+
 TEST_F(BasedTest, RefusalsNameTheArgument) {
   EXPECT_EQ(refusal_after(args, [](auto& a) { a.q.shape[3] = 129; }),
             "q: expected K from 1 to 128, got 129");
