@@ -42,7 +42,7 @@ def geometric_means(cases: list[Results]) -> Results:
         name: {
             key: geometric_mean(case[name][key] for case in cases)
             for key in figures
-            if key in AVERAGED
+            if key in AVERAGED and all(key in case[name] for case in cases)
         }
         for name, figures in cases[0].items()
     }

@@ -1,25 +1,117 @@
-#include <string>
+#include <cmath>
+#include <cstdint>
+#include <optional>
 
 #include "based/backends.h"
 #include "based/portable/launch.h"
+#include "based/portable/quadratic.h"
+#include "based/portable/recurrent.h"
 #include "runtime/gpu_call.h"
+#include "runtime/zero_tail.h"
 
 namespace longwave::based {
+namespace {
 
-void run_on_gpu(const BasedArgs& args, GpuCall& call) {
-  if (args.v.dtype == DType::kFloat32) {
-    throw Unsupported("Based has no GPU kernel for float32: use bfloat16, float16 or the CPU");
+enum class Form : std::uint8_t { kScan, kQuadratic, kRecurrent };
+
+/// Up to here, keys too wide for the scan are faster on tensor cores than in linear time.
+constexpr std::int64_t kLongestQuadratic = 16384;
+
+/// The scan divides a state's gradient by scale^2.
+constexpr float kSmallestScanScale = 0x1p-10F;
+
+Form choose_form(const TensorView& k, bool has_states) {
+  const auto [batch, length, heads, key_dim, unused] = k.shape;
+  if (key_dim > kLargestStateKeyDim) {
+    return Form::kQuadratic;
   }
-  if (args.k.shape[3] > kMaxScanKeyDim) {
-    throw Unsupported("Based has no GPU kernel for K over 16, got " +
-                      std::to_string(args.k.shape[3]));
+  if (k.dtype == DType::kFloat32 || length == 0) {
+    return Form::kRecurrent;
   }
-  BasedArgs aligned = args;
-  aligned.q = call.aligned_input(args.q);
-  aligned.k = call.aligned_input(args.k);
-  aligned.v = call.aligned_input(args.v);
-  aligned.o = call.aligned_output(args.o);
-  launch_scan(aligned, call);
+  if (key_dim <= kLargestScanKeyDim) {
+    return Form::kScan;
+  }
+  return has_states || length > kLongestQuadratic ? Form::kRecurrent : Form::kQuadratic;
+}
+
+/// Rows of V + 1 floats are seldom aligned, and need not be: only dense.
+void make_dense(std::optional<TensorView>& states, GpuCall& call) {
+  if (states && states->strides[3] != 1) {
+    states = call.aligned_input(*states);
+  }
+}
+
+void make_dense(std::optional<MutableTensorView>& states, GpuCall& call) {
+  if (states && states->strides[3] != 1) {
+    states = call.aligned_output(*states);
+  }
+}
+
+}  // namespace
+
+void run_on_gpu(const BasedArgs& given, GpuCall& call) {
+  BasedArgs args = given;
+  for (TensorView* input : {&args.q, &args.k, &args.v}) {
+    *input = call.aligned_input(*input);
+  }
+  args.o = call.aligned_output(args.o);
+  make_dense(args.initial_state, call);
+  make_dense(args.final_state, call);
+
+  if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
+    switch (choose_form(args.k, args.initial_state || args.final_state)) {
+      case Form::kScan:
+        launch_scan(args, call);
+        break;
+      case Form::kQuadratic:
+        launch_quadratic(args, call);
+        break;
+      case Form::kRecurrent:
+        launch_recurrent(args, std::nullopt, call);
+    }
+  }
+  if (args.cu_seqlens) {
+    launch_zero_tail(args.o, *args.cu_seqlens, call);
+  }
+}
+
+void backward_on_gpu(const BasedBackwardArgs& given, GpuCall& call) {
+  BasedBackwardArgs args = given;
+  for (TensorView* input : {&args.q, &args.k, &args.v, &args.o, &args.d_o}) {
+    *input = call.aligned_input(*input);
+  }
+  const auto gradients = {&args.d_q, &args.d_k, &args.d_v};
+  for (MutableTensorView* gradient : gradients) {
+    *gradient = call.aligned_output(*gradient);
+  }
+  make_dense(args.initial_state, call);
+  make_dense(args.d_final_state, call);
+  make_dense(args.d_initial_state, call);
+
+  if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
+    const bool scale_vanishes =
+        args.d_final_state && std::abs(args.scale.value()) < kSmallestScanScale;
+    const bool has_states = args.initial_state || args.d_final_state || args.d_initial_state;
+    switch (scale_vanishes ? Form::kRecurrent : choose_form(args.k, has_states)) {
+      case Form::kScan:
+        launch_scan(args, call);
+        break;
+      case Form::kQuadratic:
+        launch_quadratic(args, call);
+        break;
+      case Form::kRecurrent:
+        launch_recurrent(args, call);
+    }
+  }
+  if (args.cu_seqlens) {
+    for (const MutableTensorView* gradient : gradients) {
+      launch_zero_tail(*gradient, *args.cu_seqlens, call);
+    }
+  }
+}
+
+void step_on_gpu(const BasedStepArgs& args, GpuCall& call) {
+  launch_recurrent(as_call(args), args.state_indices, call);
 }
 
 }  // namespace longwave::based

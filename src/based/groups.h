@@ -1,9 +1,10 @@
-// How a sequence is cut into groups that run side by side.
+// How sequences are cut into groups that run side by side.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
+#include "device/sequences.h"
 #include "device/strided.h"
 
 namespace longwave::based {
@@ -11,38 +12,86 @@ namespace longwave::based {
 /// Tokens that attend to each other directly; earlier ones are seen through their moments.
 inline constexpr int kChunk = 128;
 
-struct Groups {
-  int count;
-  int chunks;  ///< of each but the last
+/// What a launch does for each group of each independent scan.
+struct Passes {
+  int summaries;
+  int replays;
 };
 
-/// The cut that ends soonest, for `columns` independent sequences and a block a multiprocessor. It
-/// depends on sizes alone, so sums keep their order. There are at most `most_blocks` groups in all.
-constexpr Groups choose_groups(std::int64_t columns, std::int64_t length, int multiprocessors,
-                               int most_blocks) {
+/// The tokens of a group with which `scans` independent scans end soonest, at a block a
+/// multiprocessor. It depends on sizes alone, so sums keep their order. There are at most
+/// `most_summaries` summaries.
+constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const Passes& passes,
+                                  int multiprocessors, std::int64_t most_summaries) {
   // In quarters of the time that a chunk's replay takes.
   constexpr int kReplay = 4;
   constexpr int kSummary = 2;
-  constexpr int kStart = 2;
+  constexpr int kStart = 3;
   constexpr int kExtraKernels = 4;
 
-  const auto chunks = static_cast<int>(device::ceil_div(length, kChunk));
-  const auto time = [&](const Groups& groups) {
-    const auto pass = [&](int count, std::int64_t cost) {
-      return device::ceil_div(columns * count, multiprocessors) * (kStart + cost * groups.chunks);
+  const std::int64_t chunks = device::ceil_div(length, kChunk);
+  const auto time = [&](std::int64_t size) {
+    const std::int64_t count = device::ceil_div(chunks, size);
+    const auto pass = [&](std::int64_t groups, std::int64_t cost) {
+      return device::ceil_div(scans * groups, multiprocessors) * (kStart + cost * size);
     };
-    return pass(groups.count, kReplay) + pass(groups.count - 1, kSummary) +
-           (groups.count > 1 ? kExtraKernels : 0);
+    return pass(passes.replays * count, kReplay) + pass(passes.summaries * (count - 1), kSummary) +
+           (count > 1 ? kExtraKernels : 0);
   };
-  Groups best{1, chunks};
-  for (int count = 2; count <= std::min<std::int64_t>(chunks, most_blocks / columns); ++count) {
-    const int size = device::ceil_div(chunks, count);
-    const Groups candidate{device::ceil_div(chunks, size), size};
-    if (time(candidate) < time(best)) {
-      best = candidate;
+  std::int64_t best = chunks;
+  std::int64_t best_time = time(best);
+  const std::int64_t most = std::min(chunks, 1 + most_summaries / (scans * passes.summaries));
+  for (std::int64_t count = 2; count <= most; ++count) {
+    if (const std::int64_t size = device::ceil_div(chunks, count); time(size) < best_time) {
+      best = size;
+      best_time = time(size);
     }
   }
-  return best;
+  return static_cast<int>(best) * kChunk;
 }
+
+struct Group {
+  int sequence;
+  int index;  ///< in its sequence, which may have fewer groups than that
+};
+
+/// Numbers groups and their summaries without a table, by leaving gaps between packed sequences.
+struct Groups {
+  device::Sequences sequences;
+  int tokens;  ///< of each but a sequence's last
+
+  /// An empty sequence has one, which hands its state on.
+  [[nodiscard]] constexpr int count(int length) const {
+    return std::max(length - 1, 0) / tokens + 1;
+  }
+
+  [[nodiscard]] constexpr int numbers() const {
+    return sequences.packed() ? sequences.tokens / tokens + sequences.count
+                              : sequences.count * count(sequences.tokens);
+  }
+
+  constexpr Group operator[](int number) const {
+    if (!sequences.packed()) {
+      return {number % sequences.count, number / sequences.count};
+    }
+    const auto first_number = [&](int sequence) {
+      return sequences[sequence].first / tokens + sequence;
+    };
+    int low = 0;
+    for (int high = sequences.count; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      (first_number(middle) <= number ? low : high) = middle;
+    }
+    return {low, std::max(number - first_number(low), 0)};
+  }
+
+  /// Every group but a sequence's last has a summary.
+  [[nodiscard]] constexpr int summaries() const {
+    return (sequences.packed() ? 1 : sequences.count) * (count(sequences.tokens) - 1);
+  }
+  [[nodiscard]] constexpr int first_summary(const device::Span& span) const {
+    return span.batch * (count(sequences.tokens) - 1) + span.first / tokens;
+  }
+};
 
 }  // namespace longwave::based

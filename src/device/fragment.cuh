@@ -45,6 +45,7 @@ struct RowValues {
   __device__ static RowValues load(const float* block) {
     return {block[row_of(0)], block[row_of(2)]};
   }
+  __device__ RowValues operator*(float factor) const { return {x[0] * factor, x[1] * factor}; }
 };
 
 /// One value for each of the lane's four columns.
@@ -56,6 +57,9 @@ struct ColumnValues {
     const float2 left = *reinterpret_cast<const float2*>(block + column_of(0));
     const float2 right = *reinterpret_cast<const float2*>(block + column_of(4));
     return {left.x, left.y, right.x, right.y};
+  }
+  __device__ ColumnValues operator*(float factor) const {
+    return {x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor};
   }
 };
 

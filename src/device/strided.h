@@ -13,8 +13,12 @@ struct BasicStrided {
   std::int64_t strides[3] = {};
 
   BasicStrided() = default;
-  explicit BasicStrided(const BasicTensorView<Void>& view)
-      : data(view.data), strides{view.strides[0], view.strides[1], view.strides[2]} {}
+  /// An axis of length 1 may have any stride, even an unaligned one; here it gets 0.
+  explicit BasicStrided(const BasicTensorView<Void>& view) : data(view.data) {
+    for (int axis = 0; axis < 3; ++axis) {
+      strides[axis] = view.shape[axis] > 1 ? view.strides[axis] : 0;
+    }
+  }
 
   [[nodiscard]] constexpr std::int64_t index(std::int64_t i, std::int64_t j, std::int64_t k) const {
     return i * strides[0] + j * strides[1] + k * strides[2];

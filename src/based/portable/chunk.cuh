@@ -1,4 +1,4 @@
-// What Based's kernels keep in shared memory.
+// What Based's scan kernels keep in shared memory.
 #pragma once
 
 #include "based/groups.h"
@@ -11,47 +11,78 @@ namespace longwave::based {
 inline constexpr int kSlice = 64;
 inline constexpr int kSliceBlocks = kSlice / kBlock;
 
+/// The rows of a chunk that one warp answers.
+inline constexpr int kSpanBlocks = 2;
+inline constexpr int kSpan = kSpanBlocks * kBlock;
+
+inline constexpr int kMomentThreads = kShifts * kWarpThreads;
+
 template <class T>
 using KeyTile = Tile<T, kChunk, kKeyDim>;
-
 template <class T>
-struct KeysAndValues {
-  KeyTile<T> k;
-  Tile<T, kChunk, kSlice> v;
+using ValueTile = Tile<T, kChunk, kSlice>;
+
+/// The gradient of a token's numerator and denominator is weight * (d_o, offset).
+struct alignas(16) TokenFactors {
+  float weights[kChunk];  ///< 1 / denominator
+  float offsets[kChunk];  ///< -d_o . o
 };
 
-/// The largest magnitude among a chunk's fp16 keys. One warp's work.
-__device__ inline float largest_key(const KeyTile<Float16>& k) {
-  Pair largest = 0;
+/// The tokens of a chunk, as they enter sums.
+template <class T>
+struct Summands {
+  KeyTile<T> keys;
+  ValueTile<T> values;
+  TokenFactors factors;  ///< in the backward pass
+};
+
+/// The largest magnitude among a chunk's fp16 keys. One warp's work, like the next.
+__device__ inline float largest(const KeyTile<Float16>& keys) {
+  Pair top[2] = {};
 #pragma unroll
   for (int token = 0; token < kChunk; token += kBlock) {
-    for (const Pair pair : load_block(k, token, 0).pairs) {
-      largest = larger_magnitudes(largest, pair);
+    const Fragment block = load_block(keys, token, 0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      top[i % 2] = larger_magnitudes(top[i % 2], block.pairs[i]);
     }
   }
-  return warp_max(larger_half(largest));
+  return warp_max(larger_half(larger_magnitudes(top[0], top[1])));
 }
 
-/// A row of sums over weighted values, and over the weights alone for the denominator.
+__device__ inline float largest(const float (&x)[kChunk]) {
+  const float4 four = reinterpret_cast<const float4*>(x)[lane_index()];
+  return warp_max(fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w))));
+}
+
+using ValueBlocks = RightFragment[kSliceBlocks];
+
+template <class AnyTile>
+__device__ inline void load_values(ValueBlocks& v, const AnyTile& tile, int row) {
+#pragma unroll
+  for (int i = 0; i < kSliceBlocks; ++i) {
+    v[i] = load_right(tile, row, kBlock * i);
+  }
+}
+
+/// 16 rows of sums over weighted values, and over one more column, the denominator's.
 struct WeightedSums {
   Accumulator values[kSliceBlocks];
-  /// A product with eight columns of ones: both elements of a row are its total.
+  /// A product with eight copies of that column: both elements of a row are its total.
   float totals[4];
 
-  /// Adds `weights` times 16 tokens' values, which come transposed.
   template <class T>
-  __device__ void add(const Fragment& weights, const Fragment (&v)[kSliceBlocks], Pair top_counts,
-                      Pair bottom_counts) {
+  __device__ void add(const Fragment& weights, const ValueBlocks& v) {
 #pragma unroll
     for (int i = 0; i < kSliceBlocks; ++i) {
-      mma_abt<T>(values[i], weights, v[i]);
+      mma<T>(values[i], weights, v[i]);
     }
-    mma_half<T>(totals, weights, top_counts, bottom_counts);
   }
 
   template <class T>
-  __device__ void add(const Fragment& weights, const Fragment (&v)[kSliceBlocks]) {
-    add<T>(weights, v, pack<T>(1, 1), pack<T>(1, 1));
+  __device__ void add_totals(const Fragment& weights, const ColumnValues& column) {
+    mma_half<T>(totals, weights, pack<T>(column.x[0], column.x[1]),
+                pack<T>(column.x[2], column.x[3]));
   }
 
   __device__ void scale_rows(const RowValues& of_values, const RowValues& of_totals) {
@@ -63,20 +94,12 @@ struct WeightedSums {
   }
 };
 
-template <class AnyTile>
-__device__ inline void load_values(Fragment (&v)[kSliceBlocks], const AnyTile& tile, int row) {
-#pragma unroll
-  for (int i = 0; i < kSliceBlocks; ++i) {
-    v[i] = load_transposed(tile, row, kBlock * i);
-  }
-}
-
 /// The moments of all earlier tokens, times their coefficients, rounded for the tensor cores.
 template <class T>
 struct RoundedMoments {
   Tile<T, kFeatures, kSlice> values;
-  T totals[kFeatures];
-  /// fp16 only: the largest of each shift before rounding, and what undoes the scaling.
+  float totals[kFeatures];
+  /// fp16 only, for values and totals: each shift's largest, and what undoes their scaling.
   float2 largest[kShifts];
   float2 unit;
 };

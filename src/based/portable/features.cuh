@@ -33,6 +33,22 @@ struct Dimensions {
     const Pair b = __shfl_sync(kAllLanes, high, source, width);
     return source < width ? Dimensions{a, b} : Dimensions{b, a};
   }
+
+  template <class T>
+  [[nodiscard]] __device__ Dimensions times(Pair factor) const {
+    return {multiply<T>(low, factor), multiply<T>(high, factor)};
+  }
+};
+
+/// Of the lane's upper or lower row in a block whose columns are dimensions.
+__device__ inline Dimensions row_dimensions(const Fragment& block, int row) {
+  return {block.pairs[row], block.pairs[row + 2]};
+}
+
+/// A vector with its 1.
+struct Homogeneous {
+  Dimensions vector;
+  Pair one;
 };
 
 struct Features {
@@ -42,13 +58,29 @@ struct Features {
 
 /// `y` is `x` rotated by `shift`.
 template <class T>
-__device__ inline Features features_of(const Dimensions& x, const Dimensions& y, int shift,
-                                       Pair one) {
+__device__ inline Features features_of(const Homogeneous& x, const Homogeneous& y, int shift) {
+  // As a byte permutation, so that the compiler does not branch on a warp's shift.
+  const auto pick = [](bool first, Pair a, Pair b) {
+    return __byte_perm(a, b, first ? 0x3210 : 0x7654);
+  };
   const bool linear = shift == kShifts - 1;
   const bool constant = shift == 0;
-  return {{multiply<T>(x.low, y.low), multiply<T>(x.high, y.high)},
-          {multiply<T>(x.low, linear ? one : y.high),
-           multiply<T>(constant ? one : x.high, linear || constant ? one : y.low)}};
+  return {{multiply<T>(x.vector.low, y.vector.low), multiply<T>(x.vector.high, y.vector.high)},
+          {multiply<T>(x.vector.low, pick(linear, y.one, y.vector.high)),
+           multiply<T>(pick(constant, x.one, x.vector.high),
+                       pick(linear || constant, y.one, y.vector.low))}};
+}
+
+/// The two elements of (1, x) whose product is feature `i` of a block, the lower index first.
+__device__ inline int2 factors_of(int shift, bool far, int i) {
+  if (far && shift == kShifts - 1) {
+    return {0, 1 + i};
+  }
+  if (far && shift == 0 && i >= 8) {
+    return {0, 0};
+  }
+  const int other = (i + shift + (far ? 8 : 0)) % kKeyDim;
+  return {1 + min(i, other), 1 + max(i, other)};
 }
 
 /// The coefficients of a shift's near and far features in 1 + s + s^2 / 2, for rows i and i + 8.

@@ -8,9 +8,10 @@ class GpuCall;
 
 namespace longwave::based {
 
-inline constexpr int kMaxScanKeyDim = 16;
+inline constexpr int kLargestScanKeyDim = 16;
 
-/// Takes aligned 16-bit tensors.
+/// Both take aligned 16-bit tensors with at least one token, and states whose last axis is dense.
 void launch_scan(const BasedArgs& args, GpuCall& call);
+void launch_scan(const BasedBackwardArgs& args, GpuCall& call);
 
 }  // namespace longwave::based

@@ -49,8 +49,9 @@ Strided launch_query_factors(const BasedBackwardArgs& args, GpuCall& call) {
                   params);
     });
   }
-  return Strided(TensorView{.data = params.factors,
-                            .strides = {std::int64_t{grid.tokens} * grid.heads, grid.heads, 1}});
+  // Strides count Factors, which are as large as int64.
+  return Strided(TensorView::dense(params.factors, DType::kInt64, args.v.device,
+                                   {args.v.shape[0], grid.tokens, grid.heads}));
 }
 
 template <class Args>

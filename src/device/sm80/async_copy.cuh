@@ -29,6 +29,13 @@ __device__ inline void copy_async(Tile<T, Rows, Columns>& tile, const T* source,
   }
 }
 
+/// Starts to copy one number, or to write zero if it does not exist.
+__device__ inline void copy_async(float& to, const float* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&to)), "l"(from),
+               "r"(exists ? 4 : 0)
+               : "memory");
+}
+
 /// Closes a group of copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -105,6 +105,24 @@ __device__ inline void mma(Accumulator& sums, const Fragment& a, const RightFrag
   mma_half<T>(sums.x + 4, a, b.pairs[2], b.pairs[3]);
 }
 
+/// sums += a b, with `a` cut to tf32: the digits of fp16 and the range of fp32, at half the rate.
+template <class T>
+__device__ inline void mma_tf32(Accumulator& sums, const Accumulator& a, const RightFragment& b) {
+  // The instruction wants inner indices c and c + 4 of a lane. Any two serve, if b agrees.
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    float* to = sums.x + 4 * (i % 2);
+    const float* left = a.x + 4 * (i / 2);
+    const float2 right = unpack<T>(b.pairs[2 * (i % 2) + i / 2]);
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])
+        : "r"(__float_as_uint(left[0])), "r"(__float_as_uint(left[2])),
+          "r"(__float_as_uint(left[1])), "r"(__float_as_uint(left[3])),
+          "r"(__float_as_uint(right.x)), "r"(__float_as_uint(right.y)));
+  }
+}
+
 /// sums += a b^T
 template <class T>
 __device__ inline void mma_abt(Accumulator& sums, const Fragment& a, const Fragment& b) {

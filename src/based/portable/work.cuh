@@ -1,0 +1,123 @@
+// What a block of the scan kernels works on.
+//
+// The gradients of k and v sum over later tokens where everything else sums over earlier ones.
+// Their blocks read the sequence backwards, through negative strides, and are then causal like the
+// rest.
+#pragma once
+
+#include "based/groups.h"
+#include "based/portable/chunk.cuh"
+#include "device/global.cuh"
+#include "device/sm80/async_copy.cuh"
+
+namespace longwave::based {
+
+/// The moments of some tokens in the workspace, in the order of the registers that hold them.
+struct ParkedMoments {
+  struct Rows {
+    ParkedBlock values[kSliceBlocks];
+    ParkedQuad totals;
+  };
+  Rows shifts[kShifts][2];
+};
+
+/// What is summed in one direction of time: forwards k, v and the states; backwards q, d_o and the
+/// states' gradients.
+struct Direction {
+  Strided keys;
+  Strided values;
+  Strided first_state;  ///< may be null, like the next; their last axes are dense
+  MutableStrided last_state;
+};
+
+struct Params {
+  Direction directions[2];
+  MutableStrided values_out;    ///< o or d_v
+  MutableStrided keys_out[2];   ///< d_q and d_k
+  MutableStrided denominators;  ///< may be null
+  ParkedMoments* summaries;     ///< (Groups::summaries, directions, heads, slices)
+  float* token_factors;         ///< (2, B, heads, T): the two arrays of TokenFactors
+  float* key_partials;          ///< (2, slices, B, T, heads, 16), with more than one slice
+  Groups groups;
+  int batch;
+  int heads;
+  int key_dim;
+  int value_dim;
+  int slices;
+  int direction_count;
+  float scale;
+  bool use_norm;
+
+  /// Independent scans of one sequence in one direction.
+  [[nodiscard]] constexpr int scans() const { return heads * slices; }
+  [[nodiscard]] constexpr std::int64_t token_heads() const {
+    return std::int64_t{batch} * groups.sequences.tokens * heads;
+  }
+};
+
+/// One group of one head, and 64 of its value columns.
+template <class T, bool Backwards>
+struct Work {
+  const Params& params;
+  int block;
+
+  int scan = block % params.scans();
+  int head = scan / params.slices;
+  int slice = scan % params.slices;
+  int values = min(params.value_dim - slice * kSlice, kSlice);
+  Group group = params.groups[block / params.scans()];
+  Span span = params.groups.sequences[group.sequence];
+  int groups_after = params.groups.count(span.length) - 1 - group.index;
+  /// Counted in the direction of the work, from the sequence's start or end.
+  int first = groups_after < 0 ? 0 : group.index * params.groups.tokens;
+  int chunks = ceil_div(min(span.length - first, params.groups.tokens), kChunk);
+
+  [[nodiscard]] __device__ const Direction& summed() const { return params.directions[Backwards]; }
+  [[nodiscard]] __device__ const Direction& other() const { return params.directions[!Backwards]; }
+
+  [[nodiscard]] __device__ int tokens_from(int chunk) const {
+    return span.length - first - chunk * kChunk;
+  }
+  [[nodiscard]] __device__ int first_token(int chunk) const {
+    return span.first + (Backwards ? tokens_from(chunk) - 1 : first + chunk * kChunk);
+  }
+  [[nodiscard]] __device__ static std::int64_t step(std::int64_t stride) {
+    return Backwards ? -stride : stride;
+  }
+
+  template <class Element, class Tensor>
+  [[nodiscard]] __device__ auto* rows(const Tensor& tensor, int chunk) const {
+    return tensor.template at<Element>(span.batch, first_token(chunk), head);
+  }
+
+  [[nodiscard]] __device__ ParkedMoments& summary(int index) const {
+    const std::int64_t number = params.groups.first_summary(span) + index;
+    return params.summaries[(number * params.direction_count + Backwards) * params.scans() + scan];
+  }
+
+  // The moment warps start these loads together; `thread` counts them.
+
+  __device__ void load(KeyTile<T>& tile, const Strided& from, int chunk, int thread) const {
+    copy_async<kMomentThreads>(tile, rows<T>(from, chunk), step(from.strides[1]),
+                               tokens_from(chunk), params.key_dim, thread);
+  }
+
+  __device__ void load(ValueTile<T>& tile, const Strided& from, int chunk, int thread) const {
+    copy_async<kMomentThreads>(tile, rows<T>(from, chunk) + slice * kSlice, step(from.strides[1]),
+                               tokens_from(chunk), values, thread);
+  }
+
+  /// The offsets belong to the denominator's column, which only the first slice has.
+  __device__ void load(TokenFactors& factors, int chunk, int thread) const {
+    if (thread < kChunk) {
+      const std::int64_t row = std::int64_t{span.batch} * params.heads + head;
+      const float* from = params.token_factors + row * params.groups.sequences.tokens +
+                          first_token(chunk) + step(thread);
+      const bool exists = thread < tokens_from(chunk);
+      copy_async(factors.weights[thread], from, exists);
+      copy_async(factors.offsets[thread], from + params.token_heads(), exists && slice == 0);
+    }
+  }
+};
+
+}  // namespace longwave::based
