@@ -47,7 +47,7 @@ struct ParkedQuad {
   float4 lanes[kWarpThreads];
 
   __device__ void store(float4 x) { lanes[lane_index()] = x; }
-  [[nodiscard]] __device__ float4 load() const { return __ldcg(&lanes[lane_index()]); }
+  [[nodiscard]] __device__ float4 load() const { return lanes[lane_index()]; }
 };
 
 struct ParkedBlock {

@@ -24,8 +24,11 @@ class Attend {
     }
   }
 
-  /// Adds all tokens before the chunk. Comes before `add_span`.
+  /// Adds all tokens before the chunk. Comes after `add_span`.
   __device__ void add_history(const RoundedMoments<T>& moments) {
+    if constexpr (kIsFloat16<T>) {
+      adopt_units({unfit(moments.unit.x), unfit(moments.unit.y)});
+    }
     // Columns are dimensions here, two a lane: even rotations move lanes, odd ones also halves.
     Dimensions rotated[2 * kSpanBlocks][kShifts];
     Pair one[2 * kSpanBlocks];
@@ -49,7 +52,7 @@ class Attend {
       const int shift = block / 2;
       const auto features = [&](int n) {
         const Features f =
-            features_of<T>({rotated[n][0], one[n]}, {rotated[n][shift], one[n]}, shift);
+            features_of<T, true>({rotated[n][0], one[n]}, {rotated[n][shift], one[n]}, shift);
         return block % 2 == 0 ? f.near : f.far;
       };
       ValueBlocks v;
@@ -60,14 +63,6 @@ class Attend {
         const Dimensions top = features(2 * i);
         const Dimensions bottom = features(2 * i + 1);
         add(i, {top.low, bottom.low, top.high, bottom.high}, v, totals);
-      }
-    }
-    if constexpr (kIsFloat16<T>) {
-#pragma unroll
-      for (int i = 0; i < kSpanBlocks; ++i) {
-        const RowValues factor{unfit(one_[i].x[0] * one_[i].x[0]) * unit_[i].x[0],
-                               unfit(one_[i].x[1] * one_[i].x[1]) * unit_[i].x[1]};
-        sums_[i].scale_rows(factor * moments.unit.x, factor * moments.unit.y);
       }
     }
   }
@@ -118,7 +113,8 @@ class Attend {
       RowValues factor;
 #pragma unroll
       for (const int e : {0, 2}) {
-        const float denominator = sums_[i].totals[e] + kDenominatorEpsilon * unit_[i][e];
+        const float denominator =
+            sums_[i].totals[e] * totals_to_values_ + kDenominatorEpsilon * unit_[i][e];
         factor.x[e / 2] = __fdividef(1, divide ? denominator : unit_[i][e]);
         if (with_denominators && row_of(e) < rows && column_of(0) == 0) {
           *params_.denominators.template at<float>(
@@ -138,6 +134,19 @@ class Attend {
     if constexpr (!Backwards) {
       sums_[i].add_totals<T>(weights, last_column);
     }
+  }
+
+  /// Scales the sums as the products with moments that are too large by `excess` will be.
+  __device__ void adopt_units(float2 excess) {
+#pragma unroll
+    for (int i = 0; i < kSpanBlocks; ++i) {
+      const RowValues squares{one_[i].x[0] * one_[i].x[0], one_[i].x[1] * one_[i].x[1]};
+      const RowValues ratio{squares.x[0] * unfit(unit_[i].x[0]),
+                            squares.x[1] * unfit(unit_[i].x[1])};
+      sums_[i].scale_rows(ratio * excess.x, ratio * excess.y);
+      unit_[i] = squares * excess.x;
+    }
+    totals_to_values_ = excess.x * unfit(excess.y);
   }
 
   __device__ void fit_to_range() {
@@ -161,6 +170,7 @@ class Attend {
   RowValues one_[kSpanBlocks];
   /// Weights and sums are too large by this power of two, which keeps fp16 weights in range.
   RowValues unit_[kSpanBlocks];
+  float totals_to_values_ = 1;  ///< brings the totals to that unit
 };
 
 }  // namespace longwave::based

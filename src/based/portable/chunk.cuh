@@ -16,6 +16,7 @@ inline constexpr int kSpanBlocks = 2;
 inline constexpr int kSpan = kSpanBlocks * kBlock;
 
 inline constexpr int kMomentThreads = kShifts * kWarpThreads;
+inline constexpr int kLoadThreads = 2 * kWarpThreads;
 
 template <class T>
 using KeyTile = Tile<T, kChunk, kKeyDim>;

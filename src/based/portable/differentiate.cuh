@@ -27,7 +27,7 @@ class Differentiate {
     }
   }
 
-  /// Adds all tokens before the chunk. Comes before `add_span`.
+  /// Adds all tokens before the chunk.
   __device__ void add_history(const RoundedMoments<T>& moments) {
     const float2 unit = kIsFloat16<T> ? moments.unit : float2{1, 1};
     // Registers suffice for one block of rows at a time, so this loop is a real one.
@@ -56,8 +56,10 @@ class Differentiate {
       }
       dx[0].gather();
       dx[1].gather();
+      const Accumulator sum =
+          generate([&](int e) { return dx_[0][e] + dx[row_half(e)].x[e / 4][e % 2] * unit.x; });
       dx_[0] = dx_[1];
-      dx_[1] = generate([&](int e) { return dx[row_half(e)].x[e / 4][e % 2] * unit.x; });
+      dx_[1] = sum;
     }
   }
 
@@ -117,11 +119,13 @@ class Differentiate {
           std::int64_t{work.span.batch} * params_.groups.sequences.tokens + work.first_token(chunk);
       float* partials =
           params_.key_partials +
-          ((Backwards * params_.slices + work.slice) * params_.token_heads() + work.head) * kKeyDim;
+          ((Backwards * params_.slices + work.slice) * params_.token_heads() + work.head) *
+              params_.partial_width();
 #pragma unroll
       for (int e = 0; e < 8; e += 2) {
-        if (row_of(e) < rows) {
-          float* row = partials + (token + work.step(first + row_of(e))) * params_.heads * kKeyDim;
+        if (row_of(e) < rows && column_of(e) < params_.key_dim) {
+          float* row = partials + (token + work.step(first + row_of(e))) * params_.heads *
+                                      params_.partial_width();
           *reinterpret_cast<float2*>(row + column_of(e)) = {dx[0][e], dx[0][e + 1]};
         }
       }

@@ -57,11 +57,11 @@ struct Features {
 };
 
 /// `y` is `x` rotated by `shift`.
-template <class T>
+template <class T, bool ShiftIsConstant>
 __device__ inline Features features_of(const Homogeneous& x, const Homogeneous& y, int shift) {
   // As a byte permutation, so that the compiler does not branch on a warp's shift.
   const auto pick = [](bool first, Pair a, Pair b) {
-    return __byte_perm(a, b, first ? 0x3210 : 0x7654);
+    return ShiftIsConstant ? (first ? a : b) : __byte_perm(a, b, first ? 0x3210 : 0x7654);
   };
   const bool linear = shift == kShifts - 1;
   const bool constant = shift == 0;

@@ -53,7 +53,7 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
     const int numbers = groups.sequences.packed() ? groups.numbers() : groups.summaries();
     call.launch(summarise<T>,
                 {.grid = dim3(numbers * params.scans(), params.direction_count),
-                 .threads = kMomentThreads,
+                 .threads = kSummaryThreads,
                  .shared_bytes = sizeof(SummaryShared<T>),
                  .overlaps_previous = overlaps_previous},
                 params);
@@ -97,7 +97,8 @@ void launch_scan(const BasedBackwardArgs& args, GpuCall& call) {
   params.use_norm = args.denominators.has_value();
   params.token_factors = call.allocate<float>(2 * params.token_heads());
   if (params.slices > 1) {
-    params.key_partials = call.allocate<float>(2 * params.token_heads() * params.slices * kKeyDim);
+    params.key_partials =
+        call.allocate<float>(2 * params.token_heads() * params.slices * params.partial_width());
   }
   const auto tokenwise_blocks =
       static_cast<unsigned>(ceil_div(params.token_heads() * kTokenLanes, kTokenwiseThreads));

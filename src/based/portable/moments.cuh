@@ -12,18 +12,20 @@ class Moments {
  public:
   __device__ explicit Moments(int shift) : shift_(shift) {}
 
-  /// Comes before anything is added.
-  __device__ void load(const ParkedMoments& parked) {
+  __device__ void add(const ParkedMoments& parked) {
+    set_units({1, 1});
 #pragma unroll
     for (int far = 0; far < 2; ++far) {
       const ParkedMoments::Rows& rows = parked.shifts[shift_][far];
 #pragma unroll
       for (int i = 0; i < kSliceBlocks; ++i) {
-        sums_[far].values[i] = rows.values[i].load();
+        Accumulator& sums = sums_[far].values[i];
+        const Accumulator more = rows.values[i].load();
+        sums = generate([&](int e) { return sums[e] + more[e]; });
       }
       const float4 totals = rows.totals.load();
-      sums_[far].totals[0] = sums_[far].totals[1] = totals.x;
-      sums_[far].totals[2] = sums_[far].totals[3] = totals.z;
+      sums_[far].totals[0] += totals.x;
+      sums_[far].totals[2] += totals.z;
     }
   }
 
@@ -63,7 +65,9 @@ class Moments {
                       });
   }
 
-  __device__ void absorb(const Summands<T>& chunk) {
+  /// Adds `Tokens` of the chunk's tokens, from `first` on.
+  template <int Tokens = kChunk>
+  __device__ void absorb(const Summands<T>& chunk, int first = 0) {
     float one = 1;
     float weight_unit = 1;
     float offset_unit = 1;
@@ -77,7 +81,8 @@ class Moments {
     }
     const Pair ones = pack<T>(one, one);
 #pragma unroll 2
-    for (int token = 0; token < kChunk; token += kBlock) {
+    for (int offset = 0; offset < Tokens; offset += kBlock) {
+      const int token = first + offset;
       ColumnValues weights{1, 1, 1, 1};
       ColumnValues last_column{1, 1, 1, 1};
       if constexpr (Backwards) {
@@ -100,7 +105,7 @@ class Moments {
           const Pair weight = pack<T>(weights.x[2 * half], weights.x[2 * half + 1]);
           x = {x.vector.times<T>(weight), multiply<T>(ones, weight)};
         }
-        f[half] = features_of<T>(x, y, shift_);
+        f[half] = features_of<T, false>(x, y, shift_);
       }
       const Fragment blocks[2] = {{f[0].near.low, f[0].near.high, f[1].near.low, f[1].near.high},
                                   {f[0].far.low, f[0].far.high, f[1].far.low, f[1].far.high}};
@@ -125,7 +130,7 @@ class Moments {
         rounded.largest[shift_] = {mine.x * undo.x, mine.y * undo.y};
       }
       all_shifts.arrive_and_wait();
-      float2 all{0x1p-60F, 0x1p-60F};
+      float2 all{0x1p-40F, 0x1p-40F};
 #pragma unroll
       for (const float2 other : rounded.largest) {
         all = {fmaxf(all.x, other.x), fmaxf(all.y, other.y)};

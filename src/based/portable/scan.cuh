@@ -11,13 +11,15 @@
 // The backward pass does this in both directions at once, and replays three times: for d_q with M,
 // and for d_k and d_v with the sums of f(q_i) times the gradients of numerator and denominator.
 //
-// Roles      Five warps load chunks and hold M, a shift each. In a replay, four more answer 32 rows
-//            each. The first has the fewest tokens to meet, and so shares its scheduler with two of
-//            the five.
-// Shared     summarise: four chunks, 84 KB. replay: two chunks and two rounded M, 92 KB; 124 KB for
+// Roles      Two warps load chunks. Five hold M, a shift each; in a summary there are two such
+// sets.
+//            In a replay, four more answer 32 rows each. The first of those has the fewest tokens
+//            to meet, and so shares its scheduler with two of the five.
+// Shared     summarise: four chunks, 84 KB. replay: two chunks and the rounded M, 71 KB; 103 KB for
 //            gradients.
-// Barriers   One for the whole block before each chunk: its data has arrived, M before it is
-//            published, and the buffers of the chunk before are free.
+// Barriers   chunk begins:   its data has arrived, and the buffers of the one before are free.
+//            history ready:  M before the chunk is published. Rows meet the chunk's own tokens
+//                            first, which in the first chunk overlaps the wait for the scan.
 #pragma once
 
 #include "based/portable/attend.cuh"
@@ -26,50 +28,81 @@
 
 namespace longwave::based {
 
+/// A barrier that roles come to from different places, which __syncthreads and bar.sync forbid.
+template <int Number, int Threads>
+struct Meeting {
+  __device__ static void arrive_and_wait() {
+    asm volatile("barrier.sync %0, %1;" ::"n"(Number), "n"(Threads) : "memory");
+  }
+  __device__ static void arrive() {
+    asm volatile("barrier.arrive %0, %1;" ::"n"(Number), "n"(Threads) : "memory");
+  }
+};
+
 inline constexpr int kSummaryStages = 4;
+/// Two sets of moment warps take half of each chunk.
+inline constexpr int kSummaryThreads = 2 * kMomentThreads + kLoadThreads;
 
 template <class T>
-struct SummaryShared {
+union SummaryShared {
   Summands<T> chunks[kSummaryStages];
+  ParkedMoments second_half;
 };
 
 template <class T, bool Backwards>
 __device__ void summarise_group(const Params& params, int block) {
+  using ChunkBegins = Meeting<0, kSummaryThreads>;
   const Work<T, Backwards> work{params, block};
-  wait_for_previous_kernel();
   if (work.groups_after <= 0) {
     return;
   }
   auto& shared = shared_memory<SummaryShared<T>>();
-  Moments<T, Backwards> moments(warp_index());
+  const int half = warp_index() / kShifts;
+  if (half == 2) {
+    const int thread = static_cast<int>(threadIdx.x % kLoadThreads);
 #pragma unroll 1
-  for (int ahead = 0; ahead < work.chunks + kSummaryStages - 1; ++ahead) {
-    const int chunk = ahead - (kSummaryStages - 1);
-    if (chunk >= 0) {
-      wait_for_copies<kSummaryStages - 2>();
-      __syncthreads();
-    }
-    if (ahead < work.chunks) {
-      Summands<T>& slot = shared.chunks[ahead % kSummaryStages];
-      const int thread = static_cast<int>(threadIdx.x);
-      work.load(slot.keys, work.summed().keys, ahead, thread);
-      work.load(slot.values, work.summed().values, ahead, thread);
-      if constexpr (Backwards) {
-        work.load(slot.factors, ahead, thread);
+    for (int ahead = 0; ahead < work.chunks + kSummaryStages - 1; ++ahead) {
+      if (ahead >= kSummaryStages - 1) {
+        wait_for_copies<kSummaryStages - 2>();
+        ChunkBegins::arrive_and_wait();
       }
+      if (ahead < work.chunks) {
+        Summands<T>& slot = shared.chunks[ahead % kSummaryStages];
+        work.load(slot.keys, work.summed().keys, ahead, thread);
+        work.load(slot.values, work.summed().values, ahead, thread);
+        if constexpr (Backwards) {
+          work.load(slot.factors, ahead, thread);
+        }
+      }
+      commit_copies();
     }
-    commit_copies();
-    if (chunk >= 0) {
-      moments.absorb(shared.chunks[chunk % kSummaryStages]);
-    }
+    return;
   }
-  moments.store(work.summary(work.group.index));
+
+  Moments<T, Backwards> moments(warp_index() % kShifts);
+#pragma unroll 1
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
+    ChunkBegins::arrive_and_wait();
+    moments.template absorb<kChunk / 2>(shared.chunks[chunk % kSummaryStages], half * kChunk / 2);
+  }
+  using BothHalves = Meeting<1, 2 * kMomentThreads>;
+  BothHalves::arrive_and_wait();
+  if (half == 1) {
+    moments.store(shared.second_half);
+  }
+  BothHalves::arrive_and_wait();
+  if (half == 0) {
+    moments.add(shared.second_half);
+    moments.store(work.summary(work.group.index));
+  }
 }
 
 /// The grid is (groups and scans, directions).
 template <class T>
-__global__ void __launch_bounds__(kMomentThreads, 2)
+__global__ void __launch_bounds__(kSummaryThreads, 1)
     summarise(const __grid_constant__ Params params) {
+  // In this order, a replay that has started may read the tokens' factors.
+  wait_for_previous_kernel();
   release_next_kernel();
   if (blockIdx.y == 0) {
     summarise_group<T, false>(params, static_cast<int>(blockIdx.x));
@@ -122,13 +155,16 @@ constexpr bool differentiates(Job job) {
 }
 
 inline constexpr int kRowWarps = kChunk / kSpan;
-inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kMomentThreads;
+inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kMomentThreads + kLoadThreads;
+
+using ChunkBegins = Meeting<0, kReplayThreads>;
+using HistoryReady = Meeting<1, kReplayThreads - kLoadThreads>;
 
 template <class T>
 struct ReplayShared {
   KeyTile<T> rows[2];
   Summands<T> chunks[2];
-  RoundedMoments<T> before[2];
+  RoundedMoments<T> history;
 };
 
 template <class T>
@@ -136,52 +172,59 @@ struct GradientShared : ReplayShared<T> {
   ValueTile<T> own_values[2];
 };
 
-/// The two roles come to this barrier from different places, which __syncthreads may not.
-__device__ inline void begin_chunk() { asm volatile("barrier.sync 0;" ::: "memory"); }
+template <Job TheJob, class T, bool Backwards>
+__device__ void load_chunks(const Work<T, Backwards>& work, int thread) {
+  auto& shared = shared_memory<ReplayShared<T>>();
+#pragma unroll 1
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
+    const int slot = chunk % 2;
+    work.load(shared.rows[slot], work.other().keys, chunk, thread);
+    work.load(shared.chunks[slot].keys, work.summed().keys, chunk, thread);
+    work.load(shared.chunks[slot].values, work.summed().values, chunk, thread);
+    if constexpr (differentiates(TheJob)) {
+      work.load(shared_memory<GradientShared<T>>().own_values[slot], work.other().values, chunk,
+                thread);
+    }
+    if constexpr (TheJob != Job::kOutput) {
+      if (chunk == 0 && work.params.groups.summaries() == 0) {
+        wait_for_previous_kernel();
+      }
+      work.load(shared.chunks[slot].factors, chunk, thread);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    ChunkBegins::arrive_and_wait();
+  }
+}
 
 template <Job TheJob, class T, bool Backwards>
 __device__ void carry_moments(const Work<T, Backwards>& work, bool has_history, int shift) {
   auto& shared = shared_memory<ReplayShared<T>>();
-  const int thread = shift * kWarpThreads + lane_index();
   const bool stores_state =
       work.groups_after == 0 && !differentiates(TheJob) && work.summed().last_state.data != nullptr;
+  if (work.chunks > 0) {
+    ChunkBegins::arrive_and_wait();
+  }
+  wait_for_previous_kernel();
   Moments<T, Backwards> moments(shift);
+  if (work.group.index > 0) {
+    moments.add(work.summary(work.group.index - 1));
+  }
+  if (work.summed().first_state.data != nullptr) {
+    moments.add_first_state(work);
+  }
 #pragma unroll 1
-  for (int next = 0; next <= work.chunks; ++next) {
-    Summands<T>& slot = shared.chunks[next % 2];
-    if (next < work.chunks) {
-      work.load(shared.rows[next % 2], work.other().keys, next, thread);
-      work.load(slot.keys, work.summed().keys, next, thread);
-      work.load(slot.values, work.summed().values, next, thread);
-      if constexpr (differentiates(TheJob)) {
-        work.load(shared_memory<GradientShared<T>>().own_values[next % 2], work.other().values,
-                  next, thread);
-      }
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
+    const bool is_last = chunk + 1 == work.chunks;
+    if (chunk > 0 || has_history) {
+      moments.publish(shared.history, work.params.scale, {2, kMomentThreads});
+      HistoryReady::arrive();
     }
-    if (next == 0) {
-      wait_for_previous_kernel();
+    if (!is_last || stores_state) {
+      moments.absorb(shared.chunks[chunk % 2]);
     }
-    if (TheJob != Job::kOutput && next < work.chunks) {
-      work.load(slot.factors, next, thread);
-    }
-    commit_copies();
-
-    if (next == 0) {
-      if (work.group.index > 0) {
-        moments.load(work.summary(work.group.index - 1));
-      }
-      if (work.summed().first_state.data != nullptr) {
-        moments.add_first_state(work);
-      }
-    } else if (next < work.chunks || stores_state) {
-      moments.absorb(shared.chunks[(next - 1) % 2]);
-    }
-    if (next < work.chunks) {
-      if (next > 0 || has_history) {
-        moments.publish(shared.before[next % 2], work.params.scale, {1, kMomentThreads});
-      }
-      wait_for_copies<0>();
-      begin_chunk();
+    if (!is_last) {
+      ChunkBegins::arrive_and_wait();
     }
   }
   if (stores_state) {
@@ -195,7 +238,7 @@ __device__ void answer_rows(const Work<T, Backwards>& work, bool has_history, in
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     const int slot = chunk % 2;
-    begin_chunk();
+    ChunkBegins::arrive_and_wait();
     auto rows = [&] {
       if constexpr (differentiates(TheJob)) {
         const auto& own_values = shared_memory<GradientShared<T>>().own_values[slot];
@@ -205,14 +248,15 @@ __device__ void answer_rows(const Work<T, Backwards>& work, bool has_history, in
         return Attend<T, Backwards>(work.params, shared.rows[slot], shared.chunks[slot], first);
       }
     }();
-    if (chunk > 0 || has_history) {
-      rows.add_history(shared.before[slot]);
-    }
 #pragma unroll 1
     for (int token = 0; token < first; token += kSpan) {
       rows.template add_span<false>(token);
     }
     rows.template add_span<true>(first);
+    if (chunk > 0 || has_history) {
+      HistoryReady::arrive_and_wait();
+      rows.add_history(shared.history);
+    }
     rows.store(work, chunk);
   }
 }
@@ -227,8 +271,10 @@ __device__ void replay_group(const Params& params) {
   const bool has_history = work.group.index > 0 || work.summed().first_state.data != nullptr;
   if (const int warp = warp_index(); warp < kRowWarps) {
     answer_rows<TheJob>(work, has_history, kSpan * warp);
-  } else {
+  } else if (warp < kRowWarps + kShifts) {
     carry_moments<TheJob>(work, has_history, warp - kRowWarps);
+  } else {
+    load_chunks<TheJob>(work, static_cast<int>(threadIdx.x % kLoadThreads));
   }
 }
 

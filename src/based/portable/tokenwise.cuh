@@ -77,18 +77,21 @@ __global__ void __launch_bounds__(kTokenwiseThreads)
   const TokenHead at(params);
   const int column = 2 * at.lane;
   wait_for_previous_kernel();
+  if (!at.exists || column >= params.key_dim) {
+    return;
+  }
   float2 sum{0, 0};
   for (int slice = 0; slice < params.slices; ++slice) {
     const std::int64_t row =
         (blockIdx.y * params.slices + slice) * params.token_heads() + at.number;
-    const float2 part =
-        *reinterpret_cast<const float2*>(params.key_partials + row * kKeyDim + column);
+    const float2 part = *reinterpret_cast<const float2*>(params.key_partials +
+                                                         row * params.partial_width() + column);
     sum = {sum.x + part.x, sum.y + part.y};
   }
   T* result = params.keys_out[blockIdx.y].template at<T>(at.batch, at.token, at.head);
-  if (at.exists && column + 1 < params.key_dim) {
+  if (column + 1 < params.key_dim) {
     *reinterpret_cast<Pair*>(result + column) = pack<T>(sum.x, sum.y);
-  } else if (at.exists && column < params.key_dim) {
+  } else {
     result[column] = static_cast<T>(sum.x);
   }
 }

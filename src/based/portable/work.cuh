@@ -37,7 +37,7 @@ struct Params {
   MutableStrided denominators;  ///< may be null
   ParkedMoments* summaries;     ///< (Groups::summaries, directions, heads, slices)
   float* token_factors;         ///< (2, B, heads, T): the two arrays of TokenFactors
-  float* key_partials;          ///< (2, slices, B, T, heads, 16), with more than one slice
+  float* key_partials;  ///< (2, slices, B, T, heads, partial_width), with more than one slice
   Groups groups;
   int batch;
   int heads;
@@ -50,6 +50,7 @@ struct Params {
 
   /// Independent scans of one sequence in one direction.
   [[nodiscard]] constexpr int scans() const { return heads * slices; }
+  [[nodiscard]] constexpr int partial_width() const { return key_dim + key_dim % 2; }
   [[nodiscard]] constexpr std::int64_t token_heads() const {
     return std::int64_t{batch} * groups.sequences.tokens * heads;
   }
@@ -95,21 +96,22 @@ struct Work {
     return params.summaries[(number * params.direction_count + Backwards) * params.scans() + scan];
   }
 
-  // The moment warps start these loads together; `thread` counts them.
+  // The loading warps start these loads together; `thread` counts them.
 
   __device__ void load(KeyTile<T>& tile, const Strided& from, int chunk, int thread) const {
-    copy_async<kMomentThreads>(tile, rows<T>(from, chunk), step(from.strides[1]),
-                               tokens_from(chunk), params.key_dim, thread);
+    copy_async<kLoadThreads>(tile, rows<T>(from, chunk), step(from.strides[1]), tokens_from(chunk),
+                             params.key_dim, thread);
   }
 
   __device__ void load(ValueTile<T>& tile, const Strided& from, int chunk, int thread) const {
-    copy_async<kMomentThreads>(tile, rows<T>(from, chunk) + slice * kSlice, step(from.strides[1]),
-                               tokens_from(chunk), values, thread);
+    copy_async<kLoadThreads>(tile, rows<T>(from, chunk) + slice * kSlice, step(from.strides[1]),
+                             tokens_from(chunk), values, thread);
   }
 
   /// The offsets belong to the denominator's column, which only the first slice has.
   __device__ void load(TokenFactors& factors, int chunk, int thread) const {
-    if (thread < kChunk) {
+#pragma unroll
+    for (int token = 0; token < kChunk; token += kLoadThreads, thread += kLoadThreads) {
       const std::int64_t row = std::int64_t{span.batch} * params.heads + head;
       const float* from = params.token_factors + row * params.groups.sequences.tokens +
                           first_token(chunk) + step(thread);

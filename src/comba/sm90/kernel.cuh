@@ -7,6 +7,8 @@
 //     O  = scale diag(d) Q S + A U
 //     S' = d_last S + K^T diag(exp(G_last - G)) U
 //
+// With `before_decay`, the two terms in P use G_(i-1) in the place of G_i.
+//
 // Roles      move.cuh   One thread loads Q, K and P; one loads V and stores O; two warps take turns
 //                       at summing gates.
 //            mix.cuh    Up to three warpgroups take turns at T and A, which do not need the state.

@@ -7,7 +7,7 @@
 // Overlap    A warpgroup starts Q K^T of a tile together with P V of the one before, and does the
 //            softmax while the latter runs. Warpgroups take turns at starting products, so that one
 //            has the tensor cores while the others are at their softmax.
-// Shared     The queries, and as many stages of keys and of values as fit in 227 KB.
+// Shared     The queries, and two to four stages of keys and of values, in at most 227 KB.
 // Barriers   Three rings: queries, keys, values. The loader fills them; each attending warp drains.
 //            A Task travels with the queries and a KeyTile with the keys.
 #pragma once
