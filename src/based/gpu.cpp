@@ -47,10 +47,7 @@ void make_dense(std::optional<MutableTensorView>& states, GpuCall& call) {
   }
 }
 
-}  // namespace
-
-void run_on_gpu(const BasedArgs& given, GpuCall& call) {
-  BasedArgs args = given;
+void forward(BasedArgs args, GpuCall& call) {
   for (TensorView* input : {&args.q, &args.k, &args.v}) {
     *input = call.aligned_input(*input);
   }
@@ -75,8 +72,7 @@ void run_on_gpu(const BasedArgs& given, GpuCall& call) {
   }
 }
 
-void backward_on_gpu(const BasedBackwardArgs& given, GpuCall& call) {
-  BasedBackwardArgs args = given;
+void backward(BasedBackwardArgs args, GpuCall& call) {
   for (TensorView* input : {&args.q, &args.k, &args.v, &args.o, &args.d_o}) {
     *input = call.aligned_input(*input);
   }
@@ -109,6 +105,12 @@ void backward_on_gpu(const BasedBackwardArgs& given, GpuCall& call) {
     }
   }
 }
+
+}  // namespace
+
+void run_on_gpu(const BasedArgs& args, GpuCall& call) { forward(args, call); }
+
+void backward_on_gpu(const BasedBackwardArgs& args, GpuCall& call) { backward(args, call); }
 
 void step_on_gpu(const BasedStepArgs& args, GpuCall& call) {
   launch_recurrent(as_call(args), args.state_indices, call);
