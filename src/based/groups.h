@@ -65,6 +65,9 @@ struct Groups {
     return std::max(length - 1, 0) / tokens + 1;
   }
 
+  /// Up to eight groups read all the summaries before theirs sooner than a kernel could scan them.
+  [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 8; }
+
   [[nodiscard]] constexpr int numbers() const {
     return sequences.packed() ? sequences.tokens / tokens + sequences.count
                               : sequences.count * count(sequences.tokens);

@@ -1,6 +1,5 @@
 #include "runtime/gpu_call.h"
 
-#include <array>
 #include <cstdint>
 #include <map>
 
@@ -126,24 +125,18 @@ void GpuCall::launch_untyped(const void* kernel, const LaunchShape& shape, const
   const int ptx_version = memoised(std::pair(kernel, device_),
                                    [&] { return prepare_kernel(kernel, device_).ptxVersion; });
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (shape.cluster_blocks > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
-  }
   // What the kernel was compiled for decides, not the GPU: code from older PTX does not wait.
-  if (shape.overlaps_previous && ptx_version >= 90) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const bool overlaps = shape.overlaps_previous && ptx_version >= 90;
 
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = context_.stream,
-                                  .attrs = attributes.data(),
-                                  .numAttrs = count};
+                                  .attrs = &overlap,
+                                  .numAttrs = overlaps ? 1U : 0U};
   void* argument = const_cast<void*>(params);
   check_cuda(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
 }

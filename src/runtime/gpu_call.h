@@ -21,7 +21,6 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   std::size_t shared_bytes = 0;
-  int cluster_blocks = 1;
   /// The kernel may start before the one ahead of it ends, and calls `wait_for_previous_kernel()`
   /// before it reads that one's results. Ignored before Hopper.
   bool overlaps_previous = false;

@@ -100,7 +100,8 @@ class Attend {
     }
   }
 
-  __device__ void store(const Work<T, Backwards>& work, int chunk) {
+  /// The warp's own rows of `staging` turn fragments into whole lines.
+  __device__ void store(const Work<T, Backwards>& work, int chunk, ValueTile<T>& staging) {
     const bool divide = !Backwards && params_.use_norm;
     const bool with_denominators =
         divide && params_.denominators.data != nullptr && work.slice == 0;
@@ -123,7 +124,11 @@ class Attend {
         }
       }
       scale(sums_[i].values, factor);
-      store_rows(sums_[i].values, result + first * step, step, rows, work.values);
+      if (work.values == kSlice) {
+        store_lines(sums_[i].values, staging, first, result + first * step, step, rows);
+      } else {
+        store_rows(sums_[i].values, result + first * step, step, rows, work.values);
+      }
     }
   }
 

@@ -184,7 +184,7 @@ class Differentiate {
     const bool far = block % 2 == 1;
     if (far && shift == kShifts - 1) {
       dx.x[half][i] += gradient;
-    } else if (!(far && shift == 0 && half == 1)) {
+    } else if (!far || shift > 0 || half == 0) {
       const int other = far ? 1 - half : half;
       dx.x[half][i] += gradient * x.x[other][i + shift];
       dx.x[other][i + shift] += gradient * x.x[half][i];

@@ -47,8 +47,7 @@ Params plan(const Args& args, const Passes& passes, GpuCall& call) {
 template <class T>
 void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call) {
   const Groups& groups = params.groups;
-  const int most_groups = groups.count(groups.sequences.tokens);
-  if (most_groups > 1) {
+  if (groups.summaries() > 0) {
     // Dense sequences' last groups have the last numbers.
     const int numbers = groups.sequences.packed() ? groups.numbers() : groups.summaries();
     call.launch(summarise<T>,
@@ -58,7 +57,7 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
                  .overlaps_previous = overlaps_previous},
                 params);
   }
-  if (most_groups > 2) {
+  if (groups.need_scan()) {
     const int scans = groups.sequences.count * params.direction_count * params.scans();
     call.launch(scan,
                 {.grid = dim3(scans * kScanBlocksPerSummary),
@@ -81,7 +80,7 @@ void launch_scan(const BasedArgs& args, GpuCall& call) {
     call.launch(replay<T>,
                 {.grid = dim3(params.groups.numbers() * params.scans()),
                  .threads = kReplayThreads,
-                 .shared_bytes = sizeof(ReplayShared<T>),
+                 .shared_bytes = sizeof(ReplayShared<T, Job::kOutput>),
                  .overlaps_previous = params.groups.summaries() > 0},
                 params);
   });
@@ -109,7 +108,7 @@ void launch_scan(const BasedBackwardArgs& args, GpuCall& call) {
     call.launch(replay_gradients<T>,
                 {.grid = dim3(params.groups.numbers() * params.scans(), kGradientJobs),
                  .threads = kReplayThreads,
-                 .shared_bytes = sizeof(GradientShared<T>),
+                 .shared_bytes = sizeof(ReplayShared<T, Job::kKeyGradient>),
                  .overlaps_previous = true},
                 params);
     if (params.slices > 1) {

@@ -12,8 +12,8 @@ class Moments {
  public:
   __device__ explicit Moments(int shift) : shift_(shift) {}
 
+  /// Comes before `absorb`.
   __device__ void add(const ParkedMoments& parked) {
-    set_units({1, 1});
 #pragma unroll
     for (int far = 0; far < 2; ++far) {
       const ParkedMoments::Rows& rows = parked.shifts[shift_][far];
@@ -65,9 +65,7 @@ class Moments {
                       });
   }
 
-  /// Adds `Tokens` of the chunk's tokens, from `first` on.
-  template <int Tokens = kChunk>
-  __device__ void absorb(const Summands<T>& chunk, int first = 0) {
+  __device__ void absorb(const Summands<T>& chunk) {
     float one = 1;
     float weight_unit = 1;
     float offset_unit = 1;
@@ -81,8 +79,7 @@ class Moments {
     }
     const Pair ones = pack<T>(one, one);
 #pragma unroll 2
-    for (int offset = 0; offset < Tokens; offset += kBlock) {
-      const int token = first + offset;
+    for (int token = 0; token < kChunk; token += kBlock) {
       ColumnValues weights{1, 1, 1, 1};
       ColumnValues last_column{1, 1, 1, 1};
       if constexpr (Backwards) {

@@ -5,18 +5,17 @@
 // where M runs over all tokens before the chunk, and the last column is the denominator.
 //
 //     summarise   the M of each group but the last, alone
-//     scan        their running sums, in place and in order
+//     scan        their running sums, in place and in order; a replay adds up a few itself
 //     replay      each group's results, starting from the sum before it
 //
 // The backward pass does this in both directions at once, and replays three times: for d_q with M,
 // and for d_k and d_v with the sums of f(q_i) times the gradients of numerator and denominator.
 //
-// Roles      Two warps load chunks. Five hold M, a shift each; in a summary there are two such
-// sets.
-//            In a replay, four more answer 32 rows each. The first of those has the fewest tokens
-//            to meet, and so shares its scheduler with two of the five.
-// Shared     summarise: four chunks, 84 KB. replay: two chunks and the rounded M, 71 KB; 103 KB for
-//            gradients.
+// Roles      Two warps load chunks. Five hold M, a shift each. In a replay, four more answer 32
+//            rows each. The first of those has the fewest tokens to meet, and so shares its
+//            scheduler with two of the five.
+// Shared     summarise: four chunks, 84 KB. replay: two chunks, the rounded M and the results,
+//            87 KB; 103 KB for gradients.
 // Barriers   chunk begins:   its data has arrived, and the buffers of the one before are free.
 //            history ready:  M before the chunk is published. Rows meet the chunk's own tokens
 //                            first, which in the first chunk overlaps the wait for the scan.
@@ -40,13 +39,11 @@ struct Meeting {
 };
 
 inline constexpr int kSummaryStages = 4;
-/// Two sets of moment warps take half of each chunk.
-inline constexpr int kSummaryThreads = 2 * kMomentThreads + kLoadThreads;
+inline constexpr int kSummaryThreads = kMomentThreads + kLoadThreads;
 
 template <class T>
-union SummaryShared {
+struct SummaryShared {
   Summands<T> chunks[kSummaryStages];
-  ParkedMoments second_half;
 };
 
 template <class T, bool Backwards>
@@ -57,8 +54,7 @@ __device__ void summarise_group(const Params& params, int block) {
     return;
   }
   auto& shared = shared_memory<SummaryShared<T>>();
-  const int half = warp_index() / kShifts;
-  if (half == 2) {
+  if (warp_index() >= kShifts) {
     const int thread = static_cast<int>(threadIdx.x % kLoadThreads);
 #pragma unroll 1
     for (int ahead = 0; ahead < work.chunks + kSummaryStages - 1; ++ahead) {
@@ -79,27 +75,18 @@ __device__ void summarise_group(const Params& params, int block) {
     return;
   }
 
-  Moments<T, Backwards> moments(warp_index() % kShifts);
+  Moments<T, Backwards> moments(warp_index());
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     ChunkBegins::arrive_and_wait();
-    moments.template absorb<kChunk / 2>(shared.chunks[chunk % kSummaryStages], half * kChunk / 2);
+    moments.absorb(shared.chunks[chunk % kSummaryStages]);
   }
-  using BothHalves = Meeting<1, 2 * kMomentThreads>;
-  BothHalves::arrive_and_wait();
-  if (half == 1) {
-    moments.store(shared.second_half);
-  }
-  BothHalves::arrive_and_wait();
-  if (half == 0) {
-    moments.add(shared.second_half);
-    moments.store(work.summary(work.group.index));
-  }
+  moments.store(work.summary(work.group.index));
 }
 
 /// The grid is (groups and scans, directions).
 template <class T>
-__global__ void __launch_bounds__(kSummaryThreads, 1)
+__global__ void __launch_bounds__(kSummaryThreads, 2)
     summarise(const __grid_constant__ Params params) {
   // In this order, a replay that has started may read the tokens' factors.
   wait_for_previous_kernel();
@@ -111,7 +98,7 @@ __global__ void __launch_bounds__(kSummaryThreads, 1)
   }
 }
 
-inline constexpr int kScanThreads = 192;
+inline constexpr int kScanThreads = 96;
 inline constexpr int kScanBlocksPerSummary = sizeof(ParkedMoments) / sizeof(float4) / kScanThreads;
 static_assert(sizeof(ParkedMoments) == sizeof(float4) * kScanThreads * kScanBlocksPerSummary);
 
@@ -160,21 +147,18 @@ inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kMomentThreads 
 using ChunkBegins = Meeting<0, kReplayThreads>;
 using HistoryReady = Meeting<1, kReplayThreads - kLoadThreads>;
 
-template <class T>
+template <class T, Job TheJob>
 struct ReplayShared {
   KeyTile<T> rows[2];
   Summands<T> chunks[2];
   RoundedMoments<T> history;
-};
-
-template <class T>
-struct GradientShared : ReplayShared<T> {
-  ValueTile<T> own_values[2];
+  /// The rows' values: loaded to differentiate, and otherwise on their way out.
+  ValueTile<T> own_values[differentiates(TheJob) ? 2 : 1];
 };
 
 template <Job TheJob, class T, bool Backwards>
 __device__ void load_chunks(const Work<T, Backwards>& work, int thread) {
-  auto& shared = shared_memory<ReplayShared<T>>();
+  auto& shared = shared_memory<ReplayShared<T, TheJob>>();
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     const int slot = chunk % 2;
@@ -182,8 +166,7 @@ __device__ void load_chunks(const Work<T, Backwards>& work, int thread) {
     work.load(shared.chunks[slot].keys, work.summed().keys, chunk, thread);
     work.load(shared.chunks[slot].values, work.summed().values, chunk, thread);
     if constexpr (differentiates(TheJob)) {
-      work.load(shared_memory<GradientShared<T>>().own_values[slot], work.other().values, chunk,
-                thread);
+      work.load(shared.own_values[slot], work.other().values, chunk, thread);
     }
     if constexpr (TheJob != Job::kOutput) {
       if (chunk == 0 && work.params.groups.summaries() == 0) {
@@ -199,7 +182,7 @@ __device__ void load_chunks(const Work<T, Backwards>& work, int thread) {
 
 template <Job TheJob, class T, bool Backwards>
 __device__ void carry_moments(const Work<T, Backwards>& work, bool has_history, int shift) {
-  auto& shared = shared_memory<ReplayShared<T>>();
+  auto& shared = shared_memory<ReplayShared<T, TheJob>>();
   const bool stores_state =
       work.groups_after == 0 && !differentiates(TheJob) && work.summed().last_state.data != nullptr;
   if (work.chunks > 0) {
@@ -207,8 +190,10 @@ __device__ void carry_moments(const Work<T, Backwards>& work, bool has_history, 
   }
   wait_for_previous_kernel();
   Moments<T, Backwards> moments(shift);
-  if (work.group.index > 0) {
-    moments.add(work.summary(work.group.index - 1));
+  const int earlier = work.group.index;
+#pragma unroll 1
+  for (int i = work.params.groups.need_scan() ? max(earlier - 1, 0) : 0; i < earlier; ++i) {
+    moments.add(work.summary(i));
   }
   if (work.summed().first_state.data != nullptr) {
     moments.add_first_state(work);
@@ -234,14 +219,14 @@ __device__ void carry_moments(const Work<T, Backwards>& work, bool has_history, 
 
 template <Job TheJob, class T, bool Backwards>
 __device__ void answer_rows(const Work<T, Backwards>& work, bool has_history, int first) {
-  const auto& shared = shared_memory<ReplayShared<T>>();
+  auto& shared = shared_memory<ReplayShared<T, TheJob>>();
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     const int slot = chunk % 2;
     ChunkBegins::arrive_and_wait();
     auto rows = [&] {
       if constexpr (differentiates(TheJob)) {
-        const auto& own_values = shared_memory<GradientShared<T>>().own_values[slot];
+        const auto& own_values = shared.own_values[slot];
         return Differentiate<T, Backwards>(work.params, shared.rows[slot], own_values,
                                            shared.chunks[slot], first);
       } else {
@@ -257,7 +242,11 @@ __device__ void answer_rows(const Work<T, Backwards>& work, bool has_history, in
       HistoryReady::arrive_and_wait();
       rows.add_history(shared.history);
     }
-    rows.store(work, chunk);
+    if constexpr (differentiates(TheJob)) {
+      rows.store(work, chunk);
+    } else {
+      rows.store(work, chunk, shared.own_values[0]);
+    }
   }
 }
 

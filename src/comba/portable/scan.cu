@@ -14,14 +14,17 @@ __global__ void __launch_bounds__(kMostKeys, 1)
     scan_cuts(const __grid_constant__ Timeline timeline) {
   __shared__ __align__(16) float previous[kMostKeys][kColumns];
   const int key = static_cast<int>(threadIdx.x);
+  __builtin_assume(key < kMostKeys);
   const int first_column = static_cast<int>(blockIdx.x) * kColumns;
   const int columns = min(kColumns, timeline.value_dim - first_column);
   const int head = static_cast<int>(blockIdx.y);
   const int first_cut = static_cast<int>(blockIdx.z) * timeline.segments.cuts_per_row;
 
   // M has columns up to a multiple of 64. Those past K meet zeros here.
-  for (int i = key; i < kMostKeys * kColumns; i += timeline.key_dim) {
-    previous[i / kColumns][i % kColumns] = 0;
+  for (int row = key + timeline.key_dim; row < kMostKeys; row += timeline.key_dim) {
+    for (float& x : previous[row]) {
+      x = 0;
+    }
   }
   float state[kColumns] = {};
   for (int cut = first_cut; cut < first_cut + timeline.segments.cuts_per_row; ++cut) {

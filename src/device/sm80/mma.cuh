@@ -80,6 +80,32 @@ __device__ inline void store_eight(std::uint32_t address, const Pair (&pairs)[4]
                : "memory");
 }
 
+/// Rounds the warp's 16 rows, and writes those that exist 16 bytes a lane, by way of `staging`'s
+/// rows from `top` on.
+template <class T, int Rows, int Blocks>
+__device__ inline void store_lines(const Accumulator (&blocks)[Blocks],
+                                   Tile<T, Rows, kBlock * Blocks>& staging, int top, T* first_row,
+                                   std::int64_t row_stride, int rows) {
+  constexpr int kLanesPerRow = 2 * Blocks;
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    store_block(staging, top, kBlock * i, round_to<T>(blocks[i]));
+  }
+  __syncwarp();
+  const int column = lane_index() % kLanesPerRow * 8;
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    const int row = (i * kWarpThreads + lane_index()) / kLanesPerRow;
+    uint4 eight;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(eight.x), "=r"(eight.y), "=r"(eight.z), "=r"(eight.w)
+                 : "r"(staging.address(top, 0, row, column)));
+    if (row < rows) {
+      *reinterpret_cast<uint4*>(first_row + row * row_stride + column) = eight;
+    }
+  }
+}
+
 /// Eight columns of a product: sums += a b, where the lane holds rows (c, c + 1) and (c + 8, c + 9)
 /// of column r of b.
 template <class T>

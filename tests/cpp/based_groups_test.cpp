@@ -1,0 +1,73 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <random>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "based/groups.h"
+
+namespace longwave::based {
+namespace {
+
+/// Every group has one number, and every group but a sequence's last has a summary of its own.
+void expect_numbered_once(const Groups& groups) {
+  std::set<std::pair<int, int>> found;
+  std::vector<int> summaries(groups.summaries());
+  for (int number = 0; number < groups.numbers(); ++number) {
+    const Group group = groups[number];
+    const device::Span span = groups.sequences[group.sequence];
+    if (group.index < groups.count(span.length)) {
+      ASSERT_TRUE(found.emplace(group.sequence, group.index).second);
+    }
+    if (group.index < groups.count(span.length) - 1) {
+      ASSERT_EQ(++summaries.at(groups.first_summary(span) + group.index), 1);
+    }
+  }
+  std::size_t wanted = 0;
+  for (int sequence = 0; sequence < groups.sequences.count; ++sequence) {
+    wanted += groups.count(groups.sequences[sequence].length);
+  }
+  ASSERT_EQ(found.size(), wanted);
+}
+
+TEST(BasedGroups, OfDenseRowsAreNumberedOnce) {
+  for (const int tokens : {1, 128, 129, 1000}) {
+    const auto v = TensorView::dense(nullptr, DType::kBFloat16, kCpu, {3, tokens});
+    expect_numbered_once({device::Sequences(v, std::nullopt), 128});
+  }
+}
+
+TEST(BasedGroups, OfPackedSequencesAreNumberedOnce) {
+  std::mt19937 random(11);  // NOLINT(*-seed, cert-*)
+  const auto v = TensorView::dense(nullptr, DType::kBFloat16, kCpu, {1, 40});
+  for (int trial = 0; trial < 2000; ++trial) {
+    SCOPED_TRACE(trial);
+    std::vector<int> bounds(2 + random() % 6);
+    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 41); });
+    bounds[0] = 0;
+    std::ranges::sort(bounds);
+    const auto cu_seqlens =
+        TensorView::dense(bounds.data(), DType::kInt32, kCpu, {std::ssize(bounds)});
+    expect_numbered_once({device::Sequences(v, cu_seqlens), 1 + trial % 12});
+  }
+}
+
+TEST(BasedGroups, FillTheGpuOnceAndNoMore) {
+  EXPECT_EQ(choose_group_tokens(12, 4096, {1, 1}, 132, 341), 3 * kChunk);
+  EXPECT_EQ(choose_group_tokens(256, 4096, {1, 1}, 132, 341), 4096);
+}
+
+TEST(BasedGroups, KeepTheirSummariesWithinTheLimitAtAnyLength) {
+  for (std::int64_t length = 1; length < 1'000'000'000; length *= 9) {
+    for (const int scans : {1, 12, 100, 1000}) {
+      const int tokens = choose_group_tokens(scans, length, {2, 3}, 132, 682);
+      EXPECT_LE((device::ceil_div(length, tokens) - 1) * scans * 2, 682);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace longwave::based
