@@ -23,28 +23,35 @@ __device__ inline RowValues squared_norms(const Tile<Float16, Rows, Columns>& ti
   return {row_sum(sums.x[0]), row_sum(sums.x[1])};
 }
 
-/// bf16 has the range to sum four squares at a time, and the rounding errors of a row's many such
-/// sums average out. A product with ones adds them up in fp32.
+/// bf16 has the range to sum squares in pairs of halves. Short chains keep the rounding errors
+/// small and unbiased, and they average out over a row.
 template <int Rows, int Columns>
 __device__ inline RowValues squared_norms(const Tile<BFloat16, Rows, Columns>& tile,
                                           int first_row) {
-  const Pair ones = pack<BFloat16>(1, 1);
-  float sums[4] = {};
+  __nv_bfloat162 sums[2] = {};
 #pragma unroll
   for (int first = 0; first < Columns; first += 4 * kBlock) {
-    Fragment squares{};
+    __nv_bfloat162 squares[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Fragment x = load_block(tile, first_row, first + kBlock * i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const auto pair = as_vector<BFloat16>(x.pairs[j]);
-        squares.pairs[j] = as_pair(__hfma2(pair, pair, as_vector<BFloat16>(squares.pairs[j])));
+        squares[j] = __hfma2(pair, pair, squares[j]);
       }
     }
-    mma_half<BFloat16>(sums, squares, ones, ones);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto both = __hadd2(squares[row], squares[row + 2]);
+      sums[row] = first == 0 ? both : __hadd2(sums[row], both);
+    }
   }
-  return {sums[0], sums[2]};
+  const auto total = [](__nv_bfloat162 pair) {
+    const float2 halves = unpack<BFloat16>(as_pair(pair));
+    return row_sum(halves.x + halves.y);
+  };
+  return {total(sums[0]), total(sums[1])};
 }
 
 /// 1 / sqrt(|x|^2 + 1e-6) for the 16 rows from `first_row` on. A row of zeros gets 1: any factor is

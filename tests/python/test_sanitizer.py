@@ -69,7 +69,13 @@ def test_comba_step_with_padding_and_a_bad_index(shape):
 
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1, 1, 16, 64), (2, 65, 2, 16, 128), (1, 1100, 2, 16, 64), (1, 600, 1, 13, 201)],
+    [
+        (1, 1, 1, 16, 64),
+        (2, 65, 2, 16, 128),
+        (1, 1100, 2, 16, 64),
+        (1, 600, 1, 13, 201),
+        (1, 250, 1, 16, 64),
+    ],
     ids=str,
 )
 def test_based(shape):
