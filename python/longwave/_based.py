@@ -7,11 +7,11 @@ from torch import Tensor
 
 from longwave._autocast import autocast
 from longwave._autograd import call_forward_only, is_differentiated
-from longwave._library import ops, register_fake
+from longwave._library import load_operator, register_fake
 
-_based = ops.based.default
-_based_backward = ops.based_backward.default
-_based_step = ops.based_step.default
+_based = load_operator("based")
+_based_backward = load_operator("based_backward")
+_based_step = load_operator("based_step")
 
 
 def based(
@@ -128,7 +128,7 @@ class _Based(torch.autograd.Function):
         return d_q, d_k, d_v, None, None, d_state, None, None
 
 
-@register_fake(_based)
+@register_fake("based")
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
     *_, cu_seqlens, output_final_state, output_denominators = rest
     batch, tokens, heads, value_dim = v.shape
@@ -142,13 +142,13 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | Non
     return v.new_empty(v.shape), final_state, denominators
 
 
-@register_fake(_based_backward)
+@register_fake("based_backward")
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     _, _, initial_state, *_, output_d_initial_state = rest
     inputs = (q, k, v, initial_state if output_d_initial_state else None)
     return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-@register_fake(_based_step)
+@register_fake("based_step")
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return v.new_empty(v.shape)

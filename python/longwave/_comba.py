@@ -7,12 +7,12 @@ from torch import Tensor
 
 from longwave._autocast import autocast
 from longwave._autograd import call_forward_only
-from longwave._library import ops, register_fake
+from longwave._library import load_operator, register_fake
 
 Read = Literal["after_decay", "before_decay"]
 
-_comba = ops.comba.default
-_comba_step = ops.comba_step.default
+_comba = load_operator("comba")
+_comba_step = load_operator("comba_step")
 
 
 def comba(
@@ -124,7 +124,7 @@ def _token_arguments(
     return *activations, beta, g, scale, read == "before_decay", l2norm
 
 
-@register_fake(_comba)
+@register_fake("comba")
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
     *_, output_final_state, cu_seqlens = rest
     o = v.new_empty(v.shape)
@@ -135,6 +135,6 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | Non
     return o, v.new_empty((sequences, heads, k.shape[3], value_dim), dtype=torch.float32)
 
 
-@register_fake(_comba_step)
+@register_fake("comba_step")
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return v.new_empty(v.shape)

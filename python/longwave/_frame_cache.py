@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._library import ops, register_fake
+from longwave._library import load_operator, register_fake
 from longwave._video import causal_video_cache_attention
 
-_write_frames = ops.write_frames.default
+_write_frames = load_operator("write_frames")
 
 _FORMAT_VERSION = 1
 
@@ -156,6 +156,6 @@ def _describe(value: Any) -> str:
     return f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
 
 
-@register_fake(_write_frames)
+@register_fake("write_frames")
 def _(*args: Any) -> None:
     return None

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from longwave._autocast import autocast
 from longwave._autograd import call_forward_only
-from longwave._library import ops, register_fake
+from longwave._library import load_operator, register_fake
 
-_operator = ops.causal_video_cache_attention.default
+_operator = load_operator("causal_video_cache_attention")
 
 
 @overload
@@ -87,7 +87,7 @@ def causal_video_cache_attention(
     return result if return_lse else result[0]
 
 
-@register_fake(_operator)
+@register_fake("causal_video_cache_attention")
 def _(
     q: Tensor,
     k_new: Tensor,
