@@ -6,7 +6,7 @@ From the root of the repository: python -m examples.demo
 import timeit
 
 import torch
-from benchmarks import contenders, timing
+from benchmarks import based, contenders, timing
 from benchmarks.contenders import Contender
 from reference import inputs
 
@@ -27,23 +27,23 @@ def report(name: str, shape: object, contender: Contender, device: str) -> None:
 def main() -> None:
     if torch.cuda.is_available():
         device = "cuda"
-        comba, based = (3, 6144, 32, 128, 128), (1, 8192, 12, 16, 64)
-        video = ([18], 3, 1560, 12, 128)
+        comba_shape, based_shape = (3, 6144, 32, 128, 128), (1, 8192, 12, 16, 64)
+        video_shape = ([18], 3, 1560, 12, 128)
         print(f"Full sizes in bf16 on {torch.cuda.get_device_name()}.")
     else:
         device = "cpu"
-        comba, based = (1, 512, 4, 128, 128), (1, 512, 4, 16, 64)
-        video = ([4], 2, 128, 4, 128)
+        comba_shape, based_shape = (1, 512, 4, 128, 128), (1, 512, 4, 16, 64)
+        video_shape = ([4], 2, 128, 4, 128)
         print("No GPU: small sizes in bf16 on the CPU back end, which is not built for speed.")
 
     print("Shapes are (B, T, H, K, V), and for video (cached frames, new frames, S, NH, D).\n")
     print(f"{'':7}{'shape':28}{'error':>9}{'limit':>9}{'us':>11}  rate")
-    [ours] = contenders.comba(inputs.comba(*comba, device=device), peers=False)
-    report("Comba", comba, ours, device)
-    [ours] = contenders.based(inputs.based(*based, device=device), peers=False)
-    report("Based", based, ours, device)
-    [ours] = contenders.video(inputs.video(*video, device=device), peers=False)
-    report("video", video, ours, device)
+    [ours] = contenders.comba(inputs.comba(*comba_shape, device=device), peers=False)
+    report("Comba", comba_shape, ours, device)
+    [ours] = based.forward(inputs.based(*based_shape, device=device), peers=False)
+    report("Based", based_shape, ours, device)
+    [ours] = contenders.video(inputs.video(*video_shape, device=device), peers=False)
+    report("video", video_shape, ours, device)
 
 
 if __name__ == "__main__":
