@@ -12,7 +12,7 @@ def call_forward_only(name: str, operator: Callable[..., Any], *args: Any) -> An
     """Returns `operator(*args)`. Differentiating the result raises an error that cites `name`."""
     # Not `torch.library.register_autograd`, whose Python kernel would slow every inference call.
     if is_differentiated(args):
-        return _ForwardOnly.apply(name, operator, *args)  # type: ignore[no-untyped-call]
+        return _ForwardOnly.apply(name, operator, *args)  # type: ignore[no-untyped-call, unused-ignore]
     return operator(*args)
 
 

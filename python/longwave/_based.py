@@ -52,7 +52,7 @@ def based(
         if torch.compiler.is_compiling():
             # A traced Function keeps only one of the gradients of a tensor that it is given twice.
             k, v = k.view_as(k), v.view_as(v)
-        o, final_state = _Based.apply(q, k, v, *options)  # type: ignore[no-untyped-call]
+        o, final_state = _Based.apply(q, k, v, *options)  # type: ignore[no-untyped-call, unused-ignore]
     else:
         o, final_state, _ = _based(q, k, v, *options, False)
     return o, final_state

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 _PATH = Path(__file__).with_name("liblongwave_torch.so")
-torch.ops.load_library(_PATH)  # type: ignore[no-untyped-call]
+torch.ops.load_library(_PATH)  # type: ignore[no-untyped-call, unused-ignore]
 
 # The one form in which the core refuses an argument.
 _REFUSAL = re.compile(r"[^:]+: expected ")
