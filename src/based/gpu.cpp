@@ -14,7 +14,8 @@ namespace {
 
 enum class Form : std::uint8_t { kScan, kQuadratic, kRecurrent };
 
-/// Up to here, keys too wide for the scan are faster on tensor cores than in linear time.
+/// Up to here, keys too wide for the scan take the quadratic kernel. An estimate of where the
+/// recurrent one overtakes it.
 constexpr std::int64_t kLongestQuadratic = 16384;
 
 /// The scan divides a state's gradient by scale^2.

@@ -149,11 +149,4 @@ __device__ inline void mma_tf32(Accumulator& sums, const Accumulator& a, const R
   }
 }
 
-/// sums += a b^T
-template <class T>
-__device__ inline void mma_abt(Accumulator& sums, const Fragment& a, const Fragment& b) {
-  mma_half<T>(sums.x, a, b.pairs[0], b.pairs[2]);
-  mma_half<T>(sums.x + 4, a, b.pairs[1], b.pairs[3]);
-}
-
 }  // namespace longwave::device
