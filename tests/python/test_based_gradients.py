@@ -38,15 +38,18 @@ def test_scale_and_normaliser(scale, use_norm, key_dim, dtype, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(1, 9001, 1, 16, 64), (1, 4097, 12, 16, 128), (20, 700, 16, 16, 64)], ids=str
+    "shape",
+    [(1, 9001, 1, 16, 64), (1, 4097, 12, 16, 128), (20, 700, 16, 16, 64), (1, 17001, 2, 32, 64)],
+    ids=str,
 )
 def test_from_many_groups_of_one_head_to_one_group_of_many_heads(shape, dtype):
     check(inputs.based(*shape, dtype=dtype, device="cuda"))
 
 
 @pytest.mark.parametrize(("size", "d_scale"), [(100, 1), (0.01, 1), (1, 1000), (1, 1e-3)], ids=str)
-def test_fp16_inputs_and_gradients_far_from_one(size, d_scale, device):
-    args = inputs.based(1, 700, 2, 16, 64, dtype=torch.float32, device=device)
+@pytest.mark.parametrize("key_dim", [16, 32])
+def test_fp16_inputs_and_gradients_far_from_one(key_dim, size, d_scale, device):
+    args = inputs.based(1, 700, 2, key_dim, 64, dtype=torch.float32, device=device)
     args = mapped(args, lambda x: (size * x).half())
     got = results(longwave.based, args, d_scale=d_scale)
     for name, want in results(reference.based, args, d_scale=d_scale).items():
@@ -176,7 +179,13 @@ def test_a_graph_of_both_passes_follows_the_bounds_on_the_device():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "shape",
-    [(1, 2048, 12, 16, 64), (1, 81920, 12, 16, 64), (8, 4096, 16, 16, 128), (1, 8192, 4, 32, 256)],
+    [
+        (1, 2048, 12, 16, 64),
+        (1, 81920, 12, 16, 64),
+        (8, 4096, 16, 16, 128),
+        (1, 8192, 4, 32, 256),
+        (8, 8192, 12, 17, 64),
+    ],
     ids=str,
 )
 def test_workspaces_stay_within_their_bounds(shape):

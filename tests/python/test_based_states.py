@@ -3,7 +3,7 @@
 import pytest
 import reference
 import torch
-from based_cases import assert_same_bits, check, results, states_for
+from based_cases import assert_results_accurate, assert_same_bits, check, results, states_for
 from operators import BASED, mapped
 from reference import inputs
 from reference.accuracy import assert_accurate, relative_error
@@ -50,6 +50,36 @@ def test_states_and_their_gradients(shape, use_norm, dtype, device):
     args = inputs.based(*shape, dtype=dtype, device=device)
     state = states_for(args, shape[0])
     check(args, initial_state=state, output_final_state=True, use_norm=use_norm)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 1030, 2, 17, 3), (1, 1536, 1, 24, 201), (1, 1100, 1, 32, 64)], ids=str
+)
+@pytest.mark.parametrize(
+    ("initial", "final"), [(False, False), (True, False), (False, True), (True, True)]
+)
+def test_wide_keys_across_groups(initial, final, shape, dtype, device):
+    args = inputs.based(*shape, dtype=dtype, device=device)
+    state = states_for(args, shape[0]) if initial else None
+    check(args, initial_state=state, output_final_state=final)
+
+
+@pytest.mark.parametrize("key_dim", [17, 32])
+def test_wide_keys_in_packed_sequences_without_states(key_dim, dtype, device):
+    args = inputs.based(1, 2200, 2, key_dim, 24, dtype=dtype, device=device)
+    check(args, cu_seqlens=torch.tensor([0, 513, 1025, 1025, 1030, 2100], device=device))
+
+
+@pytest.mark.parametrize("key_dim", [5, 16, 32])
+@pytest.mark.parametrize("scale", [0.0, 1e-5])
+def test_state_gradients_at_a_vanishing_scale(scale, key_dim, device):
+    args = inputs.based(1, 1100, 1, key_dim, 65, device=device)
+    options = {"scale": scale, "initial_state": states_for(args, 1), "output_final_state": True}
+    got, want = (results(based, args, **options) for based in (longwave.based, reference.based))
+    if scale == 0:
+        assert not got.pop("d_q").any()
+        del want["d_q"]
+    assert_results_accurate(got, want)
 
 
 @every_kernel

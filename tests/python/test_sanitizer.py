@@ -75,6 +75,7 @@ def test_comba_step_with_padding_and_a_bad_index(shape):
         (1, 1100, 2, 16, 64),
         (1, 600, 1, 13, 201),
         (1, 250, 1, 16, 64),
+        (2, 1025, 1, 24, 70),
     ],
     ids=str,
 )
@@ -89,6 +90,7 @@ def test_based(shape):
         ((1, 200, 2, 13, 201), torch.float16),
         ((1, 80, 1, 16, 35), torch.float32),
         ((1, 600, 1, 32, 60), torch.bfloat16),
+        ((1, 1030, 1, 17, 131), torch.float16),
         ((1, 130, 1, 64, 100), torch.bfloat16),
     ],
     ids=str,

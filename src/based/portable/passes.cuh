@@ -30,6 +30,8 @@ namespace longwave::based::passes {
 inline constexpr int kWidestKeys = 128;
 inline constexpr int kWidestValues = 256;
 
+enum class Kind : std::uint8_t { kValues, kKeys };
+
 /// A token of one head.
 struct Place {
   int batch;
@@ -116,6 +118,36 @@ __device__ inline float warp_sum(float x) {
   }
   return x;
 }
+
+/// A piece of a sequence that is cut every `size` tokens. Pieces are numbered without a table, in
+/// as many slots as any `cu_seqlens` can need.
+struct Stretch {
+  int sequence;
+  device::Span span;
+  int top;  ///< within the sequence
+
+  static constexpr unsigned slots(const device::Sequences& sequences, int size) {
+    return sequences.packed() ? sequences.tokens / size + sequences.count
+                              : device::ceil_div(sequences.tokens, size) * sequences.count;
+  }
+
+  __device__ static Stretch in_slot(const device::Sequences& sequences, int size, int slot) {
+    if (!sequences.packed()) {
+      const int sequence = slot % sequences.count;
+      return {sequence, sequences[sequence], slot / sequences.count * size};
+    }
+    const auto first_slot = [&](int n) { return sequences[n].first / size + n; };
+    int low = 0;
+    for (int high = sequences.count; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      (first_slot(middle) <= slot ? low : high) = middle;
+    }
+    return {low, sequences[low], (slot - first_slot(low)) * size};
+  }
+
+  /// Whether its slot holds no tokens.
+  [[nodiscard]] __device__ bool spare() const { return top < 0 || top >= span.length; }
+};
 
 /// The grid of a kernel that gives a warp to each token of each head.
 struct WarpPerToken {

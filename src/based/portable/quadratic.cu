@@ -3,12 +3,19 @@
 //
 //     value pass:  values' times (1 + s + s^2 / 2) gain'
 //     key pass:    keys' times scale (1 + s) (gain gain' values . values' + last last')
+//
+// On tensor cores and for K up to 32, a token meets only its own group like that, and the rest
+// through their moments (history.cuh).
 
 #include <cstdint>
+#include <optional>
+#include <type_traits>
 
 #include "based/backends.h"
+#include "based/portable/history.cuh"
 #include "based/portable/passes.cuh"
 #include "based/portable/quadratic.h"
+#include "based/portable/summaries.cuh"
 #include "device/global.cuh"
 #include "device/sm80/async_copy.cuh"
 #include "device/sm80/mma.cuh"
@@ -19,8 +26,6 @@ namespace {
 
 using namespace device;
 using namespace passes;
-
-enum class Kind : std::uint8_t { kValues, kKeys };
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpThreads;
@@ -40,30 +45,6 @@ __device__ float coefficient(const Pass& pass, float keys, float values, Factors
     return scale * (1 + s) * (own.gain * other.gain * values + own.last * other.last);
   }
 }
-
-/// The tiles of kOwnRows tokens, in as many slots as any `cu_seqlens` can need.
-struct OwnTile {
-  Span span;
-  int top;  ///< within the sequence; outside it for a spare slot
-
-  static constexpr unsigned slots(const Sequences& sequences) {
-    return sequences.packed() ? sequences.tokens / kOwnRows + sequences.count
-                              : ceil_div(sequences.tokens, kOwnRows) * sequences.count;
-  }
-
-  __device__ static OwnTile in_slot(const Sequences& sequences, int slot) {
-    if (!sequences.packed()) {
-      return {sequences[slot % sequences.count], slot / sequences.count * kOwnRows};
-    }
-    const auto first_slot = [&](int n) { return sequences[n].first / kOwnRows + n; };
-    int low = 0;
-    for (int high = sequences.count; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (first_slot(middle) <= slot ? low : high) = middle;
-    }
-    return {sequences[low], (slot - first_slot(low)) * kOwnRows};
-  }
-};
 
 /// The unit, a power of two, in which each of a lane's two rows counts its coefficients and sums.
 /// It follows the largest coefficient so far, and so keeps them all in the range of fp16.
@@ -94,12 +75,21 @@ struct RowUnits {
   }
 };
 
+template <int KeyWidth>
+constexpr bool kInGroups = KeyWidth <= kLargestStateKeyDim;
+
+struct PairParams {
+  Pass pass;
+  Summaries summaries;
+};
+
 template <class T, Kind What, int KeyWidth, int ValueWidth>
 struct PairShared {
   Tile<T, kOwnRows, KeyWidth> own_keys;
   Tile<T, kOtherRows, KeyWidth> other_keys[2];
   Tile<T, kOtherRows, ValueWidth> other_values[2];
   Tile<T, What == Kind::kKeys ? kOwnRows : 8, ValueWidth> own_values;  ///< for a key pass only
+  std::conditional_t<kInGroups<KeyWidth>, Slab<What>[2], char> slabs;
 };
 
 /// products += (the warp's rows of `own`) `other`^T, over their first `width` columns.
@@ -141,16 +131,18 @@ __device__ void add_rows(Accumulator (&sums)[Width / kBlock],
 /// they meet through two stages of 32.
 ///
 /// Shared memory: 256 bytes for each of KeyWidth, and as many (144 in a value pass) for each of
-/// ValueWidth; 96 KB at most.
+/// ValueWidth, and 19 KB for a history; 97 KB at most.
 template <class T, Kind What, int KeyWidth, int ValueWidth>
-__global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ PairParams params) {
+  const Pass& pass = params.pass;
   auto& shared = shared_memory<PairShared<T, What, KeyWidth, ValueWidth>>();
   // The tiles that meet the most tokens start first.
   const unsigned block = pass.for_keys ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   const int head = static_cast<int>(block % pass.heads);
-  const OwnTile tile = OwnTile::in_slot(pass.sequences, static_cast<int>(block / pass.heads));
+  const Stretch tile =
+      Stretch::in_slot(pass.sequences, kOwnRows, static_cast<int>(block / pass.heads));
   const int length = tile.span.length;
-  if (tile.top < 0 || tile.top >= length) {
+  if (tile.spare()) {
     return;
   }
   const int warp_top = kBlock * warp_index();
@@ -170,8 +162,10 @@ __global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ Pass p
     commit_copies();
   };
 
-  const int begin = pass.for_keys ? tile.top : 0;
-  const int end = pass.for_keys ? length : min(tile.top + kOwnRows, length);
+  const int group_top = kInGroups<KeyWidth> ? tile.top / kGroup * kGroup : 0;
+  const int group_end = kInGroups<KeyWidth> ? min(group_top + kGroup, length) : length;
+  const int begin = pass.for_keys ? tile.top : group_top;
+  const int end = pass.for_keys ? group_end : min(tile.top + kOwnRows, length);
   copy(shared.own_keys, pass.own.keys, tile.top, pass.key_dim);
   if constexpr (What == Kind::kKeys) {
     copy(shared.own_values, pass.own.values, tile.top, pass.value_dim);
@@ -225,6 +219,19 @@ __global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ Pass p
   }
 
   RowValues gains = kIsFloat16<T> ? range.units : RowValues{1, 1};
+  if constexpr (kInGroups<KeyWidth>) {
+    if (const float* moments = params.summaries.history(pass, tile, head)) {
+      scale(sums, gains);
+      gains = {1, 1};
+      const History<T, What, kWarps> history{pass, moments, shared.own_keys, shared.slabs,
+                                             warp_top};
+      if constexpr (What == Kind::kKeys) {
+        history.add_keys(sums, shared.own_values, own);
+      } else {
+        history.add_values(sums, totals);
+      }
+    }
+  }
   if (What == Kind::kValues && pass.divides) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -314,20 +321,20 @@ void with_width(int size, Function function) {
 }
 
 template <Kind What, class T>
-void launch_on_tensor_cores(const Pass& pass, GpuCall& call) {
-  with_width<32, kWidestKeys>(pass.key_dim, [&]<int KeyWidth>() {
+void launch_on_tensor_cores(const Pass& pass, const Summaries& summaries, GpuCall& call) {
+  with_width<kLargestStateKeyDim, kWidestKeys>(pass.key_dim, [&]<int KeyWidth>() {
     with_width<128, kWidestValues>(pass.value_dim, [&]<int ValueWidth>() {
       call.launch(pairs<T, What, KeyWidth, ValueWidth>,
-                  {.grid = OwnTile::slots(pass.sequences) * pass.heads,
+                  {.grid = Stretch::slots(pass.sequences, kOwnRows) * pass.heads,
                    .threads = kThreads,
                    .shared_bytes = sizeof(PairShared<T, What, KeyWidth, ValueWidth>)},
-                  pass);
+                  PairParams{pass, summaries});
     });
   });
 }
 
 template <Kind What>
-void launch_pass(const Pass& pass, const TensorView& v, GpuCall& call) {
+void launch_pass(const Pass& pass, const Summaries& summaries, const TensorView& v, GpuCall& call) {
   const WarpPerToken grid(v);
   if (grid.count == 0 || pass.sequences.count == 0) {
     return;
@@ -336,21 +343,36 @@ void launch_pass(const Pass& pass, const TensorView& v, GpuCall& call) {
     call.launch(pairs_in_fp32<What>, {.grid = grid.blocks(), .threads = WarpPerToken::kThreads},
                 Fp32Params{pass, grid});
   } else {
-    with_element_type(v.dtype, [&]<class T>() { launch_on_tensor_cores<What, T>(pass, call); });
+    with_element_type(v.dtype,
+                      [&]<class T>() { launch_on_tensor_cores<What, T>(pass, summaries, call); });
   }
+}
+
+/// Empty where a pass meets all its tokens pair by pair.
+Summaries summaries_for(const Pass& pass, DType dtype, const std::optional<TensorView>& before,
+                        const std::optional<TensorView>& after, GpuCall& call) {
+  if (dtype == DType::kFloat32 || pass.key_dim > kLargestStateKeyDim) {
+    return {};
+  }
+  return prepare_summaries(pass, dtype, States(before), States(after), call);
 }
 
 }  // namespace
 
 void launch_quadratic(const BasedArgs& args, GpuCall& call) {
-  launch_pass<Kind::kValues>(output_pass(args), args.v, call);
+  const Pass o = output_pass(args);
+  const Summaries past = summaries_for(o, args.v.dtype, args.initial_state, args.final_state, call);
+  launch_pass<Kind::kValues>(o, past, args.v, call);
 }
 
 void launch_quadratic(const BasedBackwardArgs& args, GpuCall& call) {
   const auto [d_q, d_k, d_v] = prepare_gradient_passes(args, call);
-  launch_pass<Kind::kKeys>(d_q, args.v, call);
-  launch_pass<Kind::kKeys>(d_k, args.v, call);
-  launch_pass<Kind::kValues>(d_v, args.v, call);
+  const Summaries past = summaries_for(d_q, args.v.dtype, args.initial_state, std::nullopt, call);
+  launch_pass<Kind::kKeys>(d_q, past, args.v, call);
+  const Summaries future =
+      summaries_for(d_k, args.v.dtype, args.d_final_state, args.d_initial_state, call);
+  launch_pass<Kind::kKeys>(d_k, future, args.v, call);
+  launch_pass<Kind::kValues>(d_v, future, args.v, call);
 }
 
 }  // namespace longwave::based
