@@ -15,9 +15,6 @@ endif()
 # Compiles the files that match the patterns after `architectures` into the library.
 function(add_kernels target architectures)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  if(NOT sources)
-    return()
-  endif()
   add_library(${target} OBJECT ${sources})
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_compile_features(${target} PRIVATE cuda_std_20)
@@ -30,8 +27,12 @@ function(add_kernels target architectures)
   target_sources(longwave PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-add_kernels(longwave_sm90 90a-real src/*/sm90/*.cu)
-add_kernels(longwave_portable "${CMAKE_CUDA_ARCHITECTURES}" src/*/portable/*.cu src/runtime/*.cu)
+# Kernels on device/products.cuh serve both back ends.
+set(for_both src/based/scan/*.cu)
+add_kernels(longwave_sm90 90a-real src/*/sm90/*.cu ${for_both})
+target_compile_definitions(longwave_sm90 PRIVATE LONGWAVE_SM90)
+add_kernels(longwave_portable "${CMAKE_CUDA_ARCHITECTURES}"
+            src/*/portable/*.cu src/runtime/*.cu ${for_both})
 
 file(GLOB launch_sources CONFIGURE_DEPENDS src/*/gpu.cpp src/runtime/*.cpp)
 target_sources(longwave PRIVATE ${launch_sources})

@@ -1,7 +1,6 @@
 #include "longwave/based.h"
 
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -12,9 +11,6 @@
 
 namespace longwave::binding {
 namespace {
-
-using OptionalTensor = std::optional<Tensor>;
-constexpr auto kFloat = torch::headeronly::ScalarType::Float;
 
 /// Returns o, and on request the final state and the denominators.
 std::tuple<Tensor, OptionalTensor, OptionalTensor> based(
@@ -36,13 +32,13 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> based(
   if (output_final_state) {
     const std::int64_t sequences =
         cu_seqlens ? std::max<std::int64_t>(args.cu_seqlens->shape[0] - 1, 0) : shape[0];
-    final_state = torch::stable::new_empty(
-        v, {sequences, shape[2], based_state_rows(args.q.shape[3]), shape[3] + 1}, kFloat);
+    final_state =
+        floats_beside(v, {sequences, shape[2], based_state_rows(args.q.shape[3]), shape[3] + 1});
     args.final_state = output_view("final_state", *final_state);
   }
   OptionalTensor denominators;
   if (output_denominators) {
-    denominators = torch::stable::new_empty(v, {shape[0], shape[1], shape[2]}, kFloat);
+    denominators = floats_beside(v, {shape[0], shape[1], shape[2]});
     args.denominators = output_view("denominators", *denominators);
   }
   run_in_torch(args, o);

@@ -1,7 +1,6 @@
 #include "longwave/comba.h"
 
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -42,9 +41,7 @@ std::tuple<Tensor, std::optional<Tensor>> comba(const Tensor& q, const Tensor& k
   if (output_final_state) {
     const std::int64_t sequences =
         cu_seqlens ? std::max<std::int64_t>(args.cu_seqlens->shape[0] - 1, 0) : args.v.shape[0];
-    final_state =
-        torch::stable::new_empty(v, {sequences, args.v.shape[2], args.k.shape[3], args.v.shape[3]},
-                                 torch::headeronly::ScalarType::Float);
+    final_state = floats_beside(v, {sequences, args.v.shape[2], args.k.shape[3], args.v.shape[3]});
     args.final_state = output_view("final_state", *final_state);
   }
   run_in_torch(args, o);

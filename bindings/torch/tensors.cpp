@@ -1,6 +1,6 @@
 #include "tensors.h"
 
-#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
 
 #include <algorithm>
 #include <array>
@@ -18,10 +18,23 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-DType dtype_of(std::string_view name, const Tensor& tensor) {
-  // The raw code, because `scalar_type()` throws for dtypes newer than the ABI we target.
+/// The raw code, because `scalar_type()` throws for dtypes newer than the ABI we target.
+std::int32_t dtype_code(const Tensor& tensor) {
   std::int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code;
+}
+
+/// Not `stable::new_empty`, whose boxed call takes as long as a launch.
+Tensor allocate(const Tensor& beside, Sizes sizes, std::int32_t dtype) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_aten_new_empty(beside.get(), sizes.data(), std::ssize(sizes),
+                                                   &dtype, nullptr, nullptr, 0, nullptr, &handle));
+  return Tensor(handle);
+}
+
+DType dtype_of(std::string_view name, const Tensor& tensor) {
+  const std::int32_t code = dtype_code(tensor);
   static const std::array<std::pair<std::int32_t, DType>, 5> known{{
       {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
       {aoti_torch_dtype_float16(), DType::kFloat16},
@@ -70,10 +83,14 @@ MutableTensorView output_view(std::string_view name, const Tensor& tensor) {
   return describe(name, tensor, tensor.mutable_data_ptr());
 }
 
-Tensor dense_like(const Tensor& model) { return torch::stable::new_empty(model, model.sizes()); }
+Tensor dense_like(const Tensor& model) { return allocate(model, model.sizes(), dtype_code(model)); }
+
+Tensor floats_beside(const Tensor& tensor, Sizes sizes) {
+  return allocate(tensor, sizes, aoti_torch_dtype_float32());
+}
 
 Tensor workspace_beside(const Tensor& tensor, std::size_t bytes) {
-  return torch::stable::new_empty(tensor, {static_cast<std::int64_t>(bytes)}, ScalarType::Byte);
+  return allocate(tensor, {static_cast<std::int64_t>(bytes)}, aoti_torch_dtype_uint8());
 }
 
 CUstream_st* current_stream_of(const Tensor& tensor) {

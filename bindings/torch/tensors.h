@@ -12,6 +12,8 @@
 namespace longwave::binding {
 
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
 /// `name` goes into the message if the core has no way to describe the tensor.
 TensorView input_view(std::string_view name, const Tensor& tensor);
@@ -20,6 +22,7 @@ MutableTensorView output_view(std::string_view name, const Tensor& tensor);
 
 /// Uninitialised and dense, whatever the strides of `model`.
 Tensor dense_like(const Tensor& model);
+Tensor floats_beside(const Tensor& tensor, Sizes sizes);
 Tensor workspace_beside(const Tensor& tensor, std::size_t bytes);
 CUstream_st* current_stream_of(const Tensor& tensor);
 

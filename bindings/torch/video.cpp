@@ -1,7 +1,6 @@
 #include "longwave/video.h"
 
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 
 #include <cstdint>
 #include <optional>
@@ -32,8 +31,7 @@ std::tuple<Tensor, std::optional<Tensor>> causal_video_cache_attention(
   args.o = output_view("o", o);
   std::optional<Tensor> lse;
   if (return_lse) {
-    lse = torch::stable::new_empty(q, {args.q.shape[0], args.q.shape[2], args.q.shape[1]},
-                                   torch::headeronly::ScalarType::Float);
+    lse = floats_beside(q, {args.q.shape[0], args.q.shape[2], args.q.shape[1]});
     args.lse = output_view("lse", *lse);
   }
   run_in_torch(args, o);

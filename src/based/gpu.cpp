@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "based/backends.h"
-#include "based/portable/launch.h"
 #include "based/portable/quadratic.h"
 #include "based/portable/recurrent.h"
+#include "based/scan/launch.h"
 #include "runtime/gpu_call.h"
 #include "runtime/zero_tail.h"
 
@@ -14,14 +14,10 @@ namespace {
 
 enum class Form : std::uint8_t { kScan, kQuadratic, kRecurrent };
 
-/// Up to here, keys too wide for the scan take the quadratic kernel. An estimate of where the
-/// recurrent one overtakes it.
-constexpr std::int64_t kLongestQuadratic = 16384;
-
 /// The scan divides a state's gradient by scale^2.
 constexpr float kSmallestScanScale = 0x1p-10F;
 
-Form choose_form(const TensorView& k, bool has_states) {
+Form choose_form(const TensorView& k, bool scan_serves = true) {
   const auto [batch, length, heads, key_dim, unused] = k.shape;
   if (key_dim > kLargestStateKeyDim) {
     return Form::kQuadratic;
@@ -29,10 +25,16 @@ Form choose_form(const TensorView& k, bool has_states) {
   if (k.dtype == DType::kFloat32 || length == 0) {
     return Form::kRecurrent;
   }
-  if (key_dim <= kLargestScanKeyDim) {
-    return Form::kScan;
+  return key_dim <= kLargestScanKeyDim && scan_serves ? Form::kScan : Form::kQuadratic;
+}
+
+template <class Args>
+void launch_scan_for_device(const Args& args, GpuCall& call) {
+  if (call.device().hopper) {
+    launch_scan<Backend::kSm90>(args, call);
+  } else {
+    launch_scan<Backend::kPortable>(args, call);
   }
-  return has_states || length > kLongestQuadratic ? Form::kRecurrent : Form::kQuadratic;
 }
 
 /// Rows of V + 1 floats are seldom aligned, and need not be: only dense.
@@ -57,9 +59,9 @@ void forward(BasedArgs args, GpuCall& call) {
   make_dense(args.final_state, call);
 
   if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
-    switch (choose_form(args.k, args.initial_state || args.final_state)) {
+    switch (choose_form(args.k)) {
       case Form::kScan:
-        launch_scan(args, call);
+        launch_scan_for_device(args, call);
         break;
       case Form::kQuadratic:
         launch_quadratic(args, call);
@@ -88,10 +90,9 @@ void backward(BasedBackwardArgs args, GpuCall& call) {
   if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
     const bool scale_vanishes =
         args.d_final_state && std::abs(args.scale.value()) < kSmallestScanScale;
-    const bool has_states = args.initial_state || args.d_final_state || args.d_initial_state;
-    switch (scale_vanishes ? Form::kRecurrent : choose_form(args.k, has_states)) {
+    switch (choose_form(args.k, !scale_vanishes)) {
       case Form::kScan:
-        launch_scan(args, call);
+        launch_scan_for_device(args, call);
         break;
       case Form::kQuadratic:
         launch_quadratic(args, call);

@@ -12,6 +12,13 @@ namespace longwave::based {
 /// Tokens that attend to each other directly; earlier ones are seen through their moments.
 inline constexpr int kChunk = 128;
 
+/// The most workspace that the forward pass may take; the backward one may take twice as much.
+constexpr std::int64_t workspace_limit(const TensorView& k, const TensorView& v) {
+  const auto [batch, length, heads, key_dim, unused] = k.shape;
+  const std::int64_t moments = (1 + key_dim + key_dim * key_dim) * (1 + v.shape[3]) * 4;
+  return std::max<std::int64_t>(batch * heads * device::ceil_div(length, 512) * moments, 16 << 20);
+}
+
 /// What a launch does for each group of each independent scan.
 struct Passes {
   int summaries;
@@ -23,10 +30,10 @@ struct Passes {
 /// `most_summaries` summaries.
 constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const Passes& passes,
                                   int multiprocessors, std::int64_t most_summaries) {
-  // In quarters of the time that a chunk's replay takes.
-  constexpr int kReplay = 4;
-  constexpr int kSummary = 2;
-  constexpr int kStart = 3;
+  // In thirds of the time that a chunk's replay takes.
+  constexpr int kReplay = 3;
+  constexpr int kSummary = 1;
+  constexpr int kStart = 5;
   constexpr int kExtraKernels = 4;
 
   const std::int64_t chunks = device::ceil_div(length, kChunk);
@@ -40,12 +47,17 @@ constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const
   };
   std::int64_t best = chunks;
   std::int64_t best_time = time(best);
-  const std::int64_t most = std::min(chunks, 1 + most_summaries / (scans * passes.summaries));
-  for (std::int64_t count = 2; count <= most; ++count) {
-    if (const std::int64_t size = device::ceil_div(chunks, count); time(size) < best_time) {
+  // Past a few waves, smaller groups only add summaries.
+  constexpr int kMostWaves = 4;
+  const std::int64_t most = std::min({chunks, 1 + most_summaries / (scans * passes.summaries),
+                                      1 + kMostWaves * multiprocessors / scans});
+  for (std::int64_t count = 2; count <= most;) {
+    const std::int64_t size = device::ceil_div(chunks, count);
+    if (const std::int64_t needed = time(size); needed < best_time) {
       best = size;
-      best_time = time(size);
+      best_time = needed;
     }
+    count = size == 1 ? most + 1 : device::ceil_div(chunks, size - 1);
   }
   return static_cast<int>(best) * kChunk;
 }
@@ -65,8 +77,8 @@ struct Groups {
     return std::max(length - 1, 0) / tokens + 1;
   }
 
-  /// Up to eight groups read all the summaries before theirs sooner than a kernel could scan them.
-  [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 8; }
+  /// Up to four groups read all the summaries before theirs sooner than a kernel could scan them.
+  [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 4; }
 
   [[nodiscard]] constexpr int numbers() const {
     return sequences.packed() ? sequences.tokens / tokens + sequences.count

@@ -7,10 +7,10 @@ namespace longwave::comba {
 
 using namespace device;
 
-/// The squared lengths of the 16 rows from `first_row` on. Squares outgrow fp16, so they are summed
-/// in fp32.
+/// The lane's shares of the squared lengths of the 16 rows from `first_row` on. Squares outgrow
+/// fp16, so they are summed in fp32.
 template <int Rows, int Columns>
-__device__ inline RowValues squared_norms(const Tile<Float16, Rows, Columns>& tile, int first_row) {
+__device__ inline RowValues lane_squares(const Tile<Float16, Rows, Columns>& tile, int first_row) {
   RowValues sums{0, 0};
 #pragma unroll 4
   for (int column = 0; column < Columns; column += kBlock) {
@@ -20,14 +20,13 @@ __device__ inline RowValues squared_norms(const Tile<Float16, Rows, Columns>& ti
       sums.x[row_half(e)] += block.x[e] * block.x[e];
     }
   }
-  return {row_sum(sums.x[0]), row_sum(sums.x[1])};
+  return sums;
 }
 
 /// bf16 has the range to sum squares in pairs of halves. Short chains keep the rounding errors
 /// small and unbiased, and they average out over a row.
 template <int Rows, int Columns>
-__device__ inline RowValues squared_norms(const Tile<BFloat16, Rows, Columns>& tile,
-                                          int first_row) {
+__device__ inline RowValues lane_squares(const Tile<BFloat16, Rows, Columns>& tile, int first_row) {
   __nv_bfloat162 sums[2] = {};
 #pragma unroll
   for (int first = 0; first < Columns; first += 4 * kBlock) {
@@ -49,20 +48,19 @@ __device__ inline RowValues squared_norms(const Tile<BFloat16, Rows, Columns>& t
   }
   const auto total = [](__nv_bfloat162 pair) {
     const float2 halves = unpack<BFloat16>(as_pair(pair));
-    return row_sum(halves.x + halves.y);
+    return halves.x + halves.y;
   };
   return {total(sums[0]), total(sums[1])};
 }
 
-/// 1 / sqrt(|x|^2 + 1e-6) for the 16 rows from `first_row` on. A row of zeros gets 1: any factor is
-/// right for it, and a large one could overflow in fp16.
-template <class AnyTile>
-__device__ inline RowValues reciprocal_norms(const AnyTile& tile, int first_row) {
-  RowValues norms = squared_norms(tile, first_row);
-  for (float& x : norms.x) {
+/// 1 / sqrt(|x|^2 + 1e-6). A row of zeros gets 1: any factor is right for it, and a large one could
+/// overflow in fp16.
+__device__ inline RowValues reciprocal_norms(RowValues lane_squares) {
+  for (float& x : lane_squares.x) {
+    x = row_sum(x);
     x = x == 0 ? 1 : fast_rsqrt(x + kL2NormEpsilon);
   }
-  return norms;
+  return lane_squares;
 }
 
 }  // namespace longwave::comba

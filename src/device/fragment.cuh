@@ -17,6 +17,10 @@
 namespace longwave::device {
 
 inline constexpr int kBlock = 16;
+inline constexpr int kWarpgroupRows = kWarpgroupWarps * kBlock;
+
+/// Whether a product replaces the sums or adds to them.
+enum class Sums : std::uint8_t { kReplace, kAdd };
 
 /// 16-bit elements.
 struct Fragment {
@@ -28,6 +32,12 @@ struct Accumulator {
   float x[8];
 
   __device__ float operator[](int element) const { return x[element]; }
+};
+
+/// 64 columns of sums, and one more, of which every lane of a row has two copies.
+struct ExtendedSums {
+  Accumulator values[4];
+  float totals[4];
 };
 
 /// Which of the lane's two rows an element is in.
@@ -116,6 +126,16 @@ __device__ inline void round_to(Fragment (&to)[Blocks], const Accumulator (&from
   for (int i = 0; i < Blocks; ++i) {
     to[i] = round_to<T>(from[i]);
   }
+}
+
+/// Zeroes the elements whose column exceeds their row by more than `reach`.
+__device__ inline Fragment keep_lower(Fragment block, int reach) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int excess = column_of(2 * i + 1) - row_of(2 * i) - reach;
+    block.pairs[i] &= __funnelshift_rc(~0U, 0, 16 * max(excess, 0));
+  }
+  return block;
 }
 
 template <class T>

@@ -32,6 +32,8 @@ void with_element_type(DType dtype, Function function) {
 }
 
 inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();

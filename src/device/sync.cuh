@@ -16,6 +16,19 @@ struct NamedBarrier {
   }
 };
 
+/// A barrier that roles come to from different places, which __syncthreads and bar.sync forbid.
+struct Meeting {
+  int number;
+  int threads;
+
+  __device__ void arrive_and_wait() const {
+    asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+  }
+  __device__ void arrive() const {
+    asm volatile("barrier.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+  }
+};
+
 /// Lets a following launch with `overlaps_previous` begin its set-up.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -19,7 +19,7 @@ __device__ inline Layout& shared_memory() {
 /// A row-major matrix cut into panels of at most 64 columns. Within a panel the 16-byte pieces of
 /// each row are permuted as TMA and wgmma expect, which also keeps ldmatrix free of bank conflicts.
 template <class T, int Rows, int Columns>
-struct alignas(1024) Tile {
+struct alignas(16 * (Columns < 64 ? Columns : 64)) Tile {
   static constexpr int kPanelColumns = Columns < 64 ? Columns : 64;
   static constexpr int kPanels = Columns / kPanelColumns;
   static_assert(sizeof(T) == 2 && Rows % 8 == 0 && Columns % kPanelColumns == 0);

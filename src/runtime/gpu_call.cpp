@@ -58,13 +58,14 @@ MutableTensorView allocate_aligned_like(const TensorView& model, GpuCall& call) 
 
 }  // namespace
 
-GpuCall::GpuCall(int device) : GpuCall(device, Context{}) { measuring_ = true; }
+GpuCall::GpuCall(int device)
+    : device_(device),
+      previous_device_(device),
+      info_(memoised(device, [&] { return query_device(device); })) {}
 
-GpuCall::GpuCall(int device, const Context& context)
-    : context_(context),
-      measuring_(false),
-      device_(device),
-      info_(memoised(device, [&] { return query_device(device); })) {
+GpuCall::GpuCall(int device, const Context& context) : GpuCall(device) {
+  context_ = context;
+  measuring_ = false;
   check_cuda(cudaGetDevice(&previous_device_), "find the current GPU");
   // Even if it is current: in a new thread, this binds the context that driver calls need.
   check_cuda(cudaSetDevice(device_), "select the tensors' GPU");

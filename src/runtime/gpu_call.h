@@ -33,8 +33,9 @@ struct LaunchShape {
 /// from its use.
 class GpuCall {
  public:
-  /// Measures. Makes `device` current for its lifetime, as the other constructor does.
+  /// Measures.
   explicit GpuCall(int device);
+  /// Launches. Makes `device` current for its lifetime.
   GpuCall(int device, const Context& context);
   ~GpuCall();
   GpuCall(const GpuCall&) = delete;
@@ -68,10 +69,10 @@ class GpuCall {
   void launch_untyped(const void* kernel, const LaunchShape& shape, const void* params);
 
   Context context_;
-  bool measuring_;
+  bool measuring_ = true;
   int device_;
-  int previous_device_ = 0;
-  DeviceInfo info_{};
+  int previous_device_;
+  DeviceInfo info_;
   std::size_t used_bytes_ = 0;
   std::vector<std::pair<TensorView, MutableTensorView>> pending_copies_;
 };

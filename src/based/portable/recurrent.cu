@@ -4,7 +4,6 @@
 // halved for a query if a = b > 0. So a pass carries M_ab, the sum of f'_ab y' over the tokens met
 // so far. For queries M is the state. For keys time runs backwards, and M is the state's gradient.
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -12,6 +11,7 @@
 #include "based/portable/passes.cuh"
 #include "based/portable/recurrent.h"
 #include "based/portable/staging.cuh"
+#include "based/portable/states.cuh"
 #include "device/tile.cuh"
 #include "runtime/alignment.h"
 #include "runtime/gpu_call.h"
@@ -26,27 +26,9 @@ constexpr int kMostRowWarps = ceil_div(state_rows(kLargestStateKeyDim), kWarpThr
 constexpr int kMostColumnWarps = ceil_div(kWidestValues + 1, kWarpThreads);
 static_assert(kLargestStateKeyDim <= kWarpThreads);
 
-/// States or their gradients, if there are any.
-struct Moments {
-  float* data = nullptr;
-  std::int64_t strides[4] = {};
-
-  Moments() = default;
-  explicit Moments(const std::optional<TensorView>& view) {
-    if (view) {
-      data = static_cast<float*>(const_cast<void*>(view->data));
-      std::copy_n(view->strides.begin(), 4, strides);
-    }
-  }
-
-  [[nodiscard]] __device__ float* at(std::int64_t slot, int head, int row, int column) const {
-    return data + slot * strides[0] + head * strides[1] + row * strides[2] + column * strides[3];
-  }
-};
-
 struct Params {
   Pass pass;
-  Moments before, after;  ///< M at the two ends of the pass
+  States before, after;  ///< M at the two ends of the pass
   Indices state_indices;
   std::int64_t slots = 0;
   int blocks_per_head = 1;
@@ -55,23 +37,18 @@ struct Params {
 /// The feature of one row of M; zero past the last row.
 class Feature {
  public:
-  __device__ Feature(int row, int key_dim) {
-    while (a_ <= key_dim && row > key_dim - a_) {
-      row -= key_dim + 1 - a_++;
-    }
-    b_ = a_ + row;
-    if (a_ > key_dim) {
-      a_ = b_ = kShortVector - 1;
+  __device__ Feature(int row, int key_dim) : product_(row, key_dim) {
+    if (product_.a > key_dim) {
+      product_.a = product_.b = kShortVector - 1;
     }
   }
 
   __device__ float operator()(const StagedSide& side, bool of_query) const {
-    return (of_query && a_ == b_ && a_ > 0 ? 0.5F : 1.0F) * side.x[a_] * side.x[b_];
+    return (of_query && product_.halved() ? 0.5F : 1.0F) * side.x[product_.a] * side.x[product_.b];
   }
 
  private:
-  int a_ = 0;
-  int b_ = 0;
+  Product product_;
 };
 
 /// Adds `gain` times `added` to the first `count` of `moments`, rounded up to whole quads, and
@@ -303,10 +280,10 @@ void launch_value_pass(Params params, DType dtype, GpuCall& call) {
   with_float_type(dtype, [&]<class T>() { call.launch(value_pass<T>, shape, params); });
 }
 
-void launch_key_pass(const Params& params, DType dtype, GpuCall& call) {
+void launch_key_pass(const Params& params, GpuCall& call) {
   const LaunchShape shape{.grid = head_count(params.pass) * params.pass.key_dim,
                           .threads = round_up(params.pass.value_dim + 1, kWarpThreads)};
-  with_float_type(dtype, [&]<class T>() { call.launch(key_pass<T>, shape, params); });
+  call.launch(key_pass<float>, shape, params);
 }
 
 }  // namespace
@@ -318,8 +295,8 @@ void launch_recurrent(const BasedArgs& args, const std::optional<TensorView>& st
     return;
   }
   launch_value_pass({.pass = pass,
-                     .before = Moments(args.initial_state),
-                     .after = Moments(args.final_state),
+                     .before = States(args.initial_state),
+                     .after = States(args.final_state),
                      .state_indices = Indices(state_indices),
                      .slots = state_indices ? args.final_state->shape[0] : pass.sequences.count},
                     args.v.dtype, call);
@@ -330,11 +307,11 @@ void launch_recurrent(const BasedBackwardArgs& args, GpuCall& call) {
   if (head_count(d_q) == 0) {
     return;
   }
-  launch_key_pass({.pass = d_q, .before = Moments(args.initial_state)}, args.v.dtype, call);
-  launch_key_pass({.pass = d_k, .before = Moments(args.d_final_state)}, args.v.dtype, call);
+  launch_key_pass({.pass = d_q, .before = States(args.initial_state)}, call);
+  launch_key_pass({.pass = d_k, .before = States(args.d_final_state)}, call);
   launch_value_pass({.pass = d_v,
-                     .before = Moments(args.d_final_state),
-                     .after = Moments(args.d_initial_state),
+                     .before = States(args.d_final_state),
+                     .after = States(args.d_initial_state),
                      .slots = d_v.sequences.count},
                     args.v.dtype, call);
 }

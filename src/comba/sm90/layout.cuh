@@ -8,9 +8,9 @@
 #include "comba/gates.cuh"
 #include "comba/inverse.cuh"
 #include "comba/states.h"
+#include "device/products.cuh"
 #include "device/sm90/pipeline.cuh"
 #include "device/sm90/tma.cuh"
-#include "device/sm90/wgmma.cuh"
 
 namespace longwave::comba::sm90 {
 

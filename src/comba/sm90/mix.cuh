@@ -127,25 +127,29 @@ __device__ void mix(const Params& params, Shared<C>& shared, const Work& work, i
     shared.keys.wait_filled(chunk);
     const RowGates row_gates(gates, kBlock * row);
     Norms norms;
-    const float* key_logs = gates.log_decay;
     if (params.l2norm) {
-      norms.k = reciprocal_norms(keys.k, kBlock * row);
-      norms.p = reciprocal_norms(keys.read_keys(params), kBlock * row);
+      // Only the loads come before the products, with which they would compete for shared memory.
+      norms.k = lane_squares(keys.k, kBlock * row);
+      norms.p = lane_squares(keys.read_keys(params), kBlock * row);
       if constexpr (C::kOutputs) {
-        norms.q = reciprocal_norms(keys.q, kBlock * row);
+        norms.q = lane_squares(keys.q, kBlock * row);
       }
-      // A key's norm joins its decay, and so costs nothing for each element.
-      for (const int e : {0, 2}) {
-        shared.scratch[turn].key_logs[kBlock * row + row_of(e)] =
-            row_gates.log_decay[e] - fast_log2(norms.k[e]);
-      }
-      key_logs = shared.scratch[turn].key_logs;
     }
     Accumulator reads[kChunkBlocks];
     Accumulator scores[kChunkBlocks];
     start_abt<Sums::kReplace>(reads, keys.read_keys(params), keys.k);
     if constexpr (C::kOutputs) {
       start_abt<Sums::kReplace>(scores, keys.q, keys.k);
+    }
+    const float* key_logs = gates.log_decay;
+    if (params.l2norm) {
+      norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
+      // A key's norm joins its decay, and so costs nothing for each element.
+      for (const int e : {0, 2}) {
+        shared.scratch[turn].key_logs[kBlock * row + row_of(e)] =
+            row_gates.log_decay[e] - fast_log2(norms.k[e]);
+      }
+      key_logs = shared.scratch[turn].key_logs;
     }
     shared.mixers.wait_free(chunk);
     const RowFactors rows =

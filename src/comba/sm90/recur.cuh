@@ -45,9 +45,9 @@ __device__ void start_reading(const Params& params, Shared<C>& shared, unsigned 
     for (int i = 0; i < kPart / kBlock; ++i) {
       rounded[i] = round_to<typename C::T>(state[first_key / kBlock + i]);
     }
-    start_abt<Mode>(reads, rounded, keys.read_keys(params), first_key);
+    start_abt<Mode>(reads, rounded, keys.read_keys(params), 0, first_key);
     if constexpr (C::kOutputs) {
-      start_abt<Mode>(output, rounded, keys.q, first_key);
+      start_abt<Mode>(output, rounded, keys.q, 0, first_key);
     }
   };
   start.template operator()<Sums::kReplace>(0);

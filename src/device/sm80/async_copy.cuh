@@ -16,16 +16,24 @@ __device__ inline void copy_async(Tile<T, Rows, Columns>& tile, const T* source,
   constexpr int kRowsAtOnce = Threads / kPieces;
   static_assert(Threads % kPieces == 0);
   const int column = thread % kPieces * 8;
-  const int bytes = 2 * min(max(columns - column, 0), 8);
   const T* from = source + thread / kPieces * row_stride + column;
+  const auto copy = [&](auto bytes_of_row) {
 #pragma unroll
-  for (int first = 0; first < Rows; first += kRowsAtOnce, from += kRowsAtOnce * row_stride) {
-    const int row = first + thread / kPieces;
-    if (first + kRowsAtOnce <= Rows || row < Rows) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile.address(row, column)),
-                   "l"(from), "r"(row < rows ? bytes : 0)
-                   : "memory");
+    for (int first = 0; first < Rows; first += kRowsAtOnce, from += kRowsAtOnce * row_stride) {
+      const int row = first + thread / kPieces;
+      if (first + kRowsAtOnce <= Rows || row < Rows) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                         tile.address(first / 8 * 8, 0, row - first / 8 * 8, column)),
+                     "l"(from), "r"(bytes_of_row(row))
+                     : "memory");
+      }
     }
+  };
+  // A copy of a constant size takes a third of the instructions.
+  if (rows >= Rows && columns >= Columns) {
+    copy([](int) { return 16; });
+  } else {
+    copy([&](int row) { return row < rows ? 2 * min(max(columns - column, 0), 8) : 0; });
   }
 }
 

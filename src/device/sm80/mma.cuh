@@ -80,30 +80,40 @@ __device__ inline void store_eight(std::uint32_t address, const Pair (&pairs)[4]
                : "memory");
 }
 
-/// Rounds the warp's 16 rows, and writes those that exist 16 bytes a lane, by way of `staging`'s
-/// rows from `top` on.
-template <class T, int Rows, int Blocks>
+__device__ inline uint4 load_eight(std::uint32_t address) {
+  uint4 eight;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(eight.x), "=r"(eight.y), "=r"(eight.z), "=r"(eight.w)
+               : "r"(address)
+               : "memory");
+  return eight;
+}
+
+/// Rounds the warp's 16 rows, and writes those that exist 16 bytes a lane, by way of `staging`.
+template <class T, int Blocks>
 __device__ inline void store_lines(const Accumulator (&blocks)[Blocks],
-                                   Tile<T, Rows, kBlock * Blocks>& staging, int top, T* first_row,
+                                   Tile<T, kBlock, kBlock * Blocks>& staging, T* first_row,
                                    std::int64_t row_stride, int rows) {
   constexpr int kLanesPerRow = 2 * Blocks;
 #pragma unroll
   for (int i = 0; i < Blocks; ++i) {
-    store_block(staging, top, kBlock * i, round_to<T>(blocks[i]));
+    store_block(staging, 0, kBlock * i, round_to<T>(blocks[i]));
   }
   __syncwarp();
   const int column = lane_index() % kLanesPerRow * 8;
+  const auto row = [](int i) { return (i * kWarpThreads + lane_index()) / kLanesPerRow; };
+  uint4 lines[Blocks];
 #pragma unroll
   for (int i = 0; i < Blocks; ++i) {
-    const int row = (i * kWarpThreads + lane_index()) / kLanesPerRow;
-    uint4 eight;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(eight.x), "=r"(eight.y), "=r"(eight.z), "=r"(eight.w)
-                 : "r"(staging.address(top, 0, row, column)));
-    if (row < rows) {
-      *reinterpret_cast<uint4*>(first_row + row * row_stride + column) = eight;
+    lines[i] = load_eight(staging.address(row(i), column));
+  }
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    if (row(i) < rows) {
+      *reinterpret_cast<uint4*>(first_row + row(i) * row_stride + column) = lines[i];
     }
   }
+  __syncwarp();
 }
 
 /// Eight columns of a product: sums += a b, where the lane holds rows (c, c + 1) and (c + 8, c + 9)
@@ -129,24 +139,6 @@ template <class T>
 __device__ inline void mma(Accumulator& sums, const Fragment& a, const RightFragment& b) {
   mma_half<T>(sums.x, a, b.pairs[0], b.pairs[1]);
   mma_half<T>(sums.x + 4, a, b.pairs[2], b.pairs[3]);
-}
-
-/// sums += a b, with `a` cut to tf32: the digits of fp16 and the range of fp32, at half the rate.
-template <class T>
-__device__ inline void mma_tf32(Accumulator& sums, const Accumulator& a, const RightFragment& b) {
-  // The instruction wants inner indices c and c + 4 of a lane. Any two serve, if b agrees.
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    float* to = sums.x + 4 * (i % 2);
-    const float* left = a.x + 4 * (i / 2);
-    const float2 right = unpack<T>(b.pairs[2 * (i % 2) + i / 2]);
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])
-        : "r"(__float_as_uint(left[0])), "r"(__float_as_uint(left[2])),
-          "r"(__float_as_uint(left[1])), "r"(__float_as_uint(left[3])),
-          "r"(__float_as_uint(right.x)), "r"(__float_as_uint(right.y)));
-  }
 }
 
 }  // namespace longwave::device

@@ -9,12 +9,6 @@
 
 namespace longwave::device {
 
-inline constexpr int kWarpgroupWarps = 4;
-inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
-
-/// The most dynamic shared memory that a block can have.
-inline constexpr std::size_t kSharedLimit = std::size_t{227} * 1024;
-
 /// Sets the registers of each thread in the warpgroup, which all started with `AtLaunch`.
 template <int Count, int AtLaunch>
 __device__ inline void set_registers() {

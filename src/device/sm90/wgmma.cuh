@@ -10,15 +10,22 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
-#include "device/fragment.cuh"
-#include "device/tile.cuh"
+#include "device/sm80/mma.cuh"
+#include "device/sm90/pipeline.cuh"
 
 namespace longwave::device {
 
-inline constexpr int kWarpgroupRows = 64;
+/// One more column for a right operand: eight copies of it, as the start of a further panel. It
+/// must lie after that operand in shared memory.
+template <class T, int Rows>
+struct ExtraColumn {
+  Tile<T, Rows, 64> panel;
 
-/// Whether a product replaces the sums or adds to them.
-enum class Sums : std::uint8_t { kReplace, kAdd };
+  __device__ void set(int row, float x) {
+    const Pair pair = pack<T>(x, x);
+    store_eight(panel.address(row, 0), {pair, pair, pair, pair});
+  }
+};
 
 namespace wgmma {
 
@@ -39,33 +46,48 @@ template <class T, int Columns>
 using FromShared =
     decltype(cute::SM90::GMMA::ss_op_selector<Element<T>, Element<T>, float, Shape<Columns>>());
 
-/// Describes the part of `tile` from (row, column) on; both are multiples of 16.
-template <class T, int Rows, int Columns>
-__device__ inline std::uint64_t describe(const Tile<T, Rows, Columns>& tile, int row, int column) {
-  static_assert(Columns % 64 == 0);
-  // Addresses and strides count 16 bytes.
-  constexpr std::uint32_t kPanelStride = Rows * 8;
-  constexpr std::uint64_t kEightRowStride = 64;
-  constexpr std::uint64_t kSwizzle128 = 1;
-  const std::uint32_t start = shared_address(&tile) % (1 << 18) / 16 + (kPanelStride << 16);
-  const std::uint32_t offset = column / 64 * kPanelStride + row * 8 + column % 64 / 8;
-  return kSwizzle128 << 62 | kEightRowStride << 32 | (start + offset);
+/// Describes the part of `tile` from (row, column) on; both are multiples of 16. Addresses and
+/// strides count 16 bytes.
+template <class AnyTile>
+__device__ inline std::uint64_t describe(const AnyTile& tile, int row, int column,
+                                         std::uint32_t panel_stride = sizeof(AnyTile::panels[0]) /
+                                                                      16) {
+  constexpr int kWidth = AnyTile::kPanelColumns;
+  constexpr std::uint64_t kEightRowStride = kWidth;
+  constexpr std::uint64_t kSwizzle = kWidth == 64 ? 1 : kWidth == 32 ? 2 : 3;
+  const std::uint32_t start = shared_address(&tile) % (1 << 18) / 16 + (panel_stride << 16);
+  const std::uint32_t offset =
+      column / kWidth * panel_stride + row * (kWidth / 8) + column % kWidth / 8;
+  return kSwizzle << 62 | kEightRowStride << 32 | (start + offset);
 }
 
-template <class Instruction, int Blocks, class... Operands>
-__device__ inline void issue(Accumulator (&sums)[Blocks], bool add, Operands... operands) {
+/// The registers of some sums, in the order of the instruction's operands.
+template <int Blocks>
+__device__ inline float& element(Accumulator (&sums)[Blocks], int i) {
+  return sums[i / 8].x[i % 8];
+}
+
+__device__ inline float& element(ExtendedSums& sums, int i) {
+  return i < 32 ? element(sums.values, i) : sums.totals[i - 32];
+}
+
+template <class AnySums>
+inline constexpr int kElements = sizeof(AnySums) / sizeof(float);
+
+template <class Instruction, class AnySums, class... Operands>
+__device__ inline void issue(AnySums& sums, bool add, Operands... operands) {
   using cute::SM90::GMMA::ScaleOut;
   [&]<int... I>(std::integer_sequence<int, I...>) {
-    Instruction::fma(operands..., sums[I / 8].x[I % 8]..., add ? ScaleOut::One : ScaleOut::Zero);
-  }(std::make_integer_sequence<int, 8 * Blocks>{});
+    Instruction::fma(operands..., element(sums, I)..., add ? ScaleOut::One : ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kElements<AnySums>>{});
 }
 
 /// Keeps the compiler from moving accesses to these registers across this point.
-template <int Blocks>
-__device__ inline void pin(Accumulator (&blocks)[Blocks]) {
+template <class AnySums>
+__device__ inline void pin(AnySums& sums) {
 #pragma unroll
-  for (int i = 0; i < 8 * Blocks; ++i) {
-    asm volatile("" : "+f"(blocks[i / 8].x[i % 8])::"memory");
+  for (int i = 0; i < kElements<AnySums>; ++i) {
+    asm volatile("" : "+f"(element(sums, i))::"memory");
   }
 }
 
@@ -78,8 +100,8 @@ __device__ inline void pin(Fragment (&blocks)[Blocks]) {
 }
 
 /// Runs `step(i, add)` for each 16 of the inner dimension, as one group.
-template <Sums Mode, int Steps, int Blocks, class Step>
-__device__ inline void product(Accumulator (&sums)[Blocks], Step step) {
+template <Sums Mode, int Steps, class AnySums, class Step>
+__device__ inline void product(AnySums& sums, Step step) {
   if constexpr (Mode == Sums::kAdd) {
     pin(sums);
   }
@@ -91,18 +113,25 @@ __device__ inline void product(Accumulator (&sums)[Blocks], Step step) {
   cute::warpgroup_commit_batch();
 }
 
+/// sums (+)= a times the operand that `right(first of the inner dimension)` describes
+template <Sums Mode, class T, Major RightMajor, class AnySums, int Steps, class Right>
+__device__ inline void from_registers(AnySums& sums, Fragment (&a)[Steps], Right right) {
+  pin(a);
+  product<Mode, Steps>(sums, [&](int i, bool add) {
+    const Pair* f = a[i].pairs;
+    issue<FromRegisters<T, 2 * kElements<AnySums>, RightMajor>>(sums, add, f[0], f[1], f[2], f[3],
+                                                                right(kBlock * i));
+  });
+}
+
 }  // namespace wgmma
 
-/// sums (+)= a b^T, with the columns of `b` from `first_column` on
-template <Sums Mode, class T, int Columns, int Inner, int Steps>
-__device__ inline void start_abt(Accumulator (&sums)[Columns / kBlock], Fragment (&a)[Steps],
-                                 const Tile<T, Columns, Inner>& b, int first_column = 0) {
-  wgmma::pin(a);
-  wgmma::product<Mode, Steps>(sums, [&](int i, bool add) {
-    const Pair* f = a[i].pairs;
-    wgmma::issue<wgmma::FromRegisters<T, Columns, wgmma::Major::K>>(
-        sums, add, f[0], f[1], f[2], f[3], wgmma::describe(b, 0, first_column + kBlock * i));
-  });
+/// sums (+)= a b^T, with the part of `b` from (row, column) on
+template <Sums Mode, class T, int Rows, int Columns, int Blocks, int Steps>
+__device__ inline void start_abt(Accumulator (&sums)[Blocks], Fragment (&a)[Steps],
+                                 const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
+  wgmma::from_registers<Mode, T, wgmma::Major::K>(
+      sums, a, [&](int i) { return wgmma::describe(b, row, column + i); });
 }
 
 /// sums (+)= a b^T
@@ -116,16 +145,22 @@ __device__ inline void start_abt(Accumulator (&sums)[Columns / kBlock],
   });
 }
 
-/// sums (+)= a b
-template <Sums Mode, class T, int Inner, int Columns>
-__device__ inline void start_ab(Accumulator (&sums)[Columns / kBlock],
-                                Fragment (&a)[Inner / kBlock], const Tile<T, Inner, Columns>& b) {
-  wgmma::pin(a);
-  wgmma::product<Mode, Inner / kBlock>(sums, [&](int i, bool add) {
-    const Pair* f = a[i].pairs;
-    wgmma::issue<wgmma::FromRegisters<T, Columns, wgmma::Major::MN>>(
-        sums, add, f[0], f[1], f[2], f[3], wgmma::describe(b, kBlock * i, 0));
-  });
+/// sums (+)= a b, with the part of `b` from (row, column) on
+template <Sums Mode, class T, int Rows, int Columns, int Blocks, int Steps>
+__device__ inline void start_ab(Accumulator (&sums)[Blocks], Fragment (&a)[Steps],
+                                const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
+  wgmma::from_registers<Mode, T, wgmma::Major::MN>(
+      sums, a, [&](int i) { return wgmma::describe(b, row + i, column); });
+}
+
+/// sums += a (b, extra), with their rows from `row` on
+template <class T, int Rows, int Steps>
+__device__ inline void start_ab(ExtendedSums& sums, Fragment (&a)[Steps],
+                                const Tile<T, Rows, 64>& b, const ExtraColumn<T, Rows>& extra,
+                                int row = 0) {
+  const std::uint32_t distance = (shared_address(&extra) - shared_address(&b)) / 16;
+  wgmma::from_registers<Sums::kAdd, T, wgmma::Major::MN>(
+      sums, a, [&](int i) { return wgmma::describe(b, row + i, 0, distance); });
 }
 
 /// Waits for all but the latest `Pending` products. `finished` are the sums that this frees.

@@ -15,10 +15,10 @@
 #include <numbers>
 
 #include "device/global.cuh"
+#include "device/products.cuh"
 #include "device/sm80/mma.cuh"
 #include "device/sm90/pipeline.cuh"
 #include "device/sm90/tma.cuh"
-#include "device/sm90/wgmma.cuh"
 #include "device/sync.cuh"
 #include "video/partial.cuh"
 #include "video/plan.h"

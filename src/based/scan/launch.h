@@ -1,6 +1,7 @@
 #pragma once
 
 #include "longwave/based.h"
+#include "runtime/backend.h"
 
 namespace longwave {
 class GpuCall;
@@ -11,7 +12,9 @@ namespace longwave::based {
 inline constexpr int kLargestScanKeyDim = 16;
 
 /// Both take aligned 16-bit tensors with at least one token, and states whose last axis is dense.
+template <Backend>
 void launch_scan(const BasedArgs& args, GpuCall& call);
+template <Backend>
 void launch_scan(const BasedBackwardArgs& args, GpuCall& call);
 
 }  // namespace longwave::based

@@ -20,7 +20,8 @@ using namespace device;
 
 inline constexpr int kKeyDim = 16;
 inline constexpr int kShifts = 5;
-inline constexpr int kFeatures = 2 * kShifts * kBlock;
+inline constexpr int kFeatureBlocks = 2 * kShifts;  ///< each shift's near block, then its far one
+inline constexpr int kFeatures = kFeatureBlocks * kBlock;
 
 /// Two registers of a fragment that hold dimensions i and i + 8.
 struct Dimensions {
@@ -56,23 +57,29 @@ struct Features {
   Dimensions far;
 };
 
-/// `y` is `x` rotated by `shift`.
+/// As a byte permutation, so that the compiler does not branch on a condition that is a warp's own.
+__device__ inline Pair choose(bool first, Pair a, Pair b) {
+  return __byte_perm(a, b, first ? 0x3210 : 0x7654);
+}
+
+/// `y` is `x` rotated by `shift`. The last shift must be a constant.
 template <class T, bool ShiftIsConstant>
 __device__ inline Features features_of(const Homogeneous& x, const Homogeneous& y, int shift) {
-  // As a byte permutation, so that the compiler does not branch on a warp's shift.
   const auto pick = [](bool first, Pair a, Pair b) {
-    return ShiftIsConstant ? (first ? a : b) : __byte_perm(a, b, first ? 0x3210 : 0x7654);
+    return ShiftIsConstant ? (first ? a : b) : choose(first, a, b);
   };
-  const bool linear = shift == kShifts - 1;
+  const bool linear = ShiftIsConstant && shift == kShifts - 1;
   const bool constant = shift == 0;
   return {{multiply<T>(x.vector.low, y.vector.low), multiply<T>(x.vector.high, y.vector.high)},
-          {multiply<T>(x.vector.low, pick(linear, y.one, y.vector.high)),
+          {multiply<T>(x.vector.low, linear ? y.one : y.vector.high),
            multiply<T>(pick(constant, x.one, x.vector.high),
                        pick(linear || constant, y.one, y.vector.low))}};
 }
 
 /// The two elements of (1, x) whose product is feature `i` of a block, the lower index first.
-__device__ inline int2 factors_of(int shift, bool far, int i) {
+__device__ inline int2 factors_of(int block, int i) {
+  const int shift = block / 2;
+  const bool far = block % 2 == 1;
   if (far && shift == kShifts - 1) {
     return {0, 1 + i};
   }
@@ -83,8 +90,10 @@ __device__ inline int2 factors_of(int shift, bool far, int i) {
   return {1 + min(i, other), 1 + max(i, other)};
 }
 
-/// The coefficients of a shift's near and far features in 1 + s + s^2 / 2, for rows i and i + 8.
-__device__ inline RowValues coefficients(int shift, bool far, float scale) {
+/// The coefficients of a block's features i and i + 8 in 1 + s + s^2 / 2.
+__device__ inline RowValues coefficients(int block, float scale) {
+  const int shift = block / 2;
+  const bool far = block % 2 == 1;
   const float square = scale * scale;
   if (shift == 0) {
     return far ? RowValues{square, 1.0F / 8} : RowValues{square / 2, square / 2};
@@ -109,6 +118,12 @@ __device__ inline float fit_vector(float magnitude) { return fit<6>(fmaxf(magnit
 
 __device__ inline Pair larger_magnitudes(Pair a, Pair b) {
   return as_pair(__hmax2(__habs2(as_vector<Float16>(a)), __habs2(as_vector<Float16>(b))));
+}
+
+/// Of four magnitudes in shared memory, aligned to 16 bytes.
+__device__ inline float largest_of_four(const float* x) {
+  const float4 four = *reinterpret_cast<const float4*>(x);
+  return fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w)));
 }
 
 __device__ inline float larger_half(Pair magnitudes) {

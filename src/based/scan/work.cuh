@@ -6,7 +6,7 @@
 #pragma once
 
 #include "based/groups.h"
-#include "based/portable/chunk.cuh"
+#include "based/scan/chunk.cuh"
 #include "device/global.cuh"
 #include "device/sm80/async_copy.cuh"
 
@@ -18,7 +18,7 @@ struct ParkedMoments {
     ParkedBlock values[kSliceBlocks];
     ParkedQuad totals;
   };
-  Rows shifts[kShifts][2];
+  Rows blocks[kFeatureBlocks];
 };
 
 /// What is summed in one direction of time: forwards k, v and the states; backwards q, d_o and the
@@ -33,11 +33,10 @@ struct Direction {
 struct Params {
   Direction directions[2];
   MutableStrided values_out;    ///< o or d_v
-  MutableStrided keys_out[2];   ///< d_q and d_k
+  MutableStrided keys_out[2];   ///< (B, T, scans, K): each slice's part of d_q and d_k
   MutableStrided denominators;  ///< may be null
   ParkedMoments* summaries;     ///< (Groups::summaries, directions, heads, slices)
-  float* token_factors;         ///< (2, B, heads, T): the two arrays of TokenFactors
-  float* key_partials;  ///< (2, slices, B, T, heads, partial_width), with more than one slice
+  float* token_factors;  ///< (slices + 1, B, heads, T): each slice's offsets, then the weights
   Groups groups;
   int batch;
   int heads;
@@ -50,7 +49,7 @@ struct Params {
 
   /// Independent scans of one sequence in one direction.
   [[nodiscard]] constexpr int scans() const { return heads * slices; }
-  [[nodiscard]] constexpr int partial_width() const { return key_dim + key_dim % 2; }
+
   [[nodiscard]] constexpr std::int64_t token_heads() const {
     return std::int64_t{batch} * groups.sequences.tokens * heads;
   }
@@ -96,28 +95,41 @@ struct Work {
     return params.summaries[(number * params.direction_count + Backwards) * params.scans() + scan];
   }
 
-  // The loading warps start these loads together; `thread` counts them.
+  // `Threads` threads start these loads together; `thread` counts them.
 
-  __device__ void load(KeyTile<T>& tile, const Strided& from, int chunk, int thread) const {
-    copy_async<kLoadThreads>(tile, rows<T>(from, chunk), step(from.strides[1]), tokens_from(chunk),
-                             params.key_dim, thread);
+  /// A chunk's rows from `top` on.
+  template <int Threads, int Rows>
+  __device__ void load(Tile<T, Rows, kKeyDim>& tile, const Strided& from, int chunk, int top,
+                       int thread) const {
+    const std::int64_t stride = step(from.strides[1]);
+    copy_async<Threads>(tile, rows<T>(from, chunk) + top * stride, stride, tokens_from(chunk) - top,
+                        params.key_dim, thread);
   }
 
-  __device__ void load(ValueTile<T>& tile, const Strided& from, int chunk, int thread) const {
-    copy_async<kLoadThreads>(tile, rows<T>(from, chunk) + slice * kSlice, step(from.strides[1]),
-                             tokens_from(chunk), values, thread);
+  template <int Threads, int Rows>
+  __device__ void load(Tile<T, Rows, kSlice>& tile, const Strided& from, int chunk, int top,
+                       int thread) const {
+    const std::int64_t stride = step(from.strides[1]);
+    copy_async<Threads>(tile, rows<T>(from, chunk) + top * stride + slice * kSlice, stride,
+                        tokens_from(chunk) - top, values, thread);
   }
 
-  /// The offsets belong to the denominator's column, which only the first slice has.
+  template <int Threads>
+  __device__ void load(Summands<T>& summands, int chunk, int thread) const {
+    load<Threads>(summands.keys, summed().keys, chunk, 0, thread);
+    load<Threads>(summands.values, summed().values, chunk, 0, thread);
+  }
+
+  template <int Threads>
   __device__ void load(TokenFactors& factors, int chunk, int thread) const {
 #pragma unroll
-    for (int token = 0; token < kChunk; token += kLoadThreads, thread += kLoadThreads) {
+    for (int token = 0; token < kChunk; token += Threads, thread += Threads) {
       const std::int64_t row = std::int64_t{span.batch} * params.heads + head;
       const float* from = params.token_factors + row * params.groups.sequences.tokens +
                           first_token(chunk) + step(thread);
       const bool exists = thread < tokens_from(chunk);
-      copy_async(factors.weights[thread], from, exists);
-      copy_async(factors.offsets[thread], from + params.token_heads(), exists && slice == 0);
+      copy_async(factors.weights[thread], from + params.slices * params.token_heads(), exists);
+      copy_async(factors.offsets[thread], from + slice * params.token_heads(), exists);
     }
   }
 };

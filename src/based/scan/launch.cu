@@ -1,8 +1,10 @@
 #include <optional>
 
-#include "based/portable/launch.h"
-#include "based/portable/scan.cuh"
-#include "based/portable/tokenwise.cuh"
+#include "based/scan/launch.h"
+#include "based/scan/replay.cuh"
+#include "based/scan/summarise.cuh"
+#include "based/scan/tokenwise.cuh"
+#include "runtime/alignment.h"
 #include "runtime/gpu_call.h"
 
 namespace longwave::based {
@@ -10,8 +12,8 @@ namespace {
 
 static_assert(kLargestScanKeyDim == kKeyDim);
 
-/// Keeps the summaries under 16 MiB a direction, at any length.
-constexpr int kMostSummaries = (15 << 20) / sizeof(ParkedMoments);
+constexpr std::int64_t kSummaryBytes = sizeof(ParkedMoments);
+constexpr std::int64_t kSpareBytes = 4096;  ///< for alignment
 
 template <class Void>
 BasicStrided<Void> strided(const std::optional<BasicTensorView<Void>>& view) {
@@ -20,13 +22,14 @@ BasicStrided<Void> strided(const std::optional<BasicTensorView<Void>>& view) {
 
 /// All that the two passes have in common.
 template <class Args>
-Params plan(const Args& args, const Passes& passes, GpuCall& call) {
+Params plan(const Args& args, const Passes& passes, std::int64_t other_bytes, GpuCall& call) {
   const auto [batch, length, heads, value_dim, unused] = args.v.shape;
   const std::int64_t slices = ceil_div(value_dim, kSlice);
-  const Groups groups{
-      Sequences(args.v, args.cu_seqlens),
-      choose_group_tokens(batch * heads * slices, length, passes, call.device().multiprocessors,
-                          kMostSummaries * passes.summaries)};
+  const std::int64_t room = passes.summaries * workspace_limit(args.k, args.v) - other_bytes;
+  const std::int64_t most_summaries = std::max<std::int64_t>(room - kSpareBytes, 0) / kSummaryBytes;
+  const Groups groups{Sequences(args.v, args.cu_seqlens),
+                      choose_group_tokens(batch * heads * slices, length, passes,
+                                          call.device().multiprocessors, most_summaries)};
   Params params{};
   params.directions[0] = {Strided(args.k), Strided(args.v), strided(args.initial_state), {}};
   params.directions[1].keys = Strided(args.q);
@@ -50,7 +53,7 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
   if (groups.summaries() > 0) {
     // Dense sequences' last groups have the last numbers.
     const int numbers = groups.sequences.packed() ? groups.numbers() : groups.summaries();
-    call.launch(summarise<T>,
+    call.launch(summarise<kBackend, T>,
                 {.grid = dim3(numbers * params.scans(), params.direction_count),
                  .threads = kSummaryThreads,
                  .shared_bytes = sizeof(SummaryShared<T>),
@@ -59,7 +62,7 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
   }
   if (groups.need_scan()) {
     const int scans = groups.sequences.count * params.direction_count * params.scans();
-    call.launch(scan,
+    call.launch(scan<kBackend>,
                 {.grid = dim3(scans * kScanBlocksPerSummary),
                  .threads = kScanThreads,
                  .overlaps_previous = true},
@@ -69,54 +72,63 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
 
 }  // namespace
 
-void launch_scan(const BasedArgs& args, GpuCall& call) {
-  Params params = plan(args, {.summaries = 1, .replays = 1}, call);
+template <>
+void launch_scan<kBackend>(const BasedArgs& args, GpuCall& call) {
+  Params params = plan(args, {.summaries = 1, .replays = 1}, 0, call);
   params.directions[0].last_state = strided(args.final_state);
   params.values_out = MutableStrided(args.o);
   params.denominators = strided(args.denominators);
   params.use_norm = args.use_norm;
   with_element_type(args.v.dtype, [&]<class T> {
     launch_prefixes<T>(params, false, call);
-    call.launch(replay<T>,
+    call.launch(replay<kBackend, T>,
                 {.grid = dim3(params.groups.numbers() * params.scans()),
                  .threads = kReplayThreads,
-                 .shared_bytes = sizeof(ReplayShared<T, Job::kOutput>),
+                 .shared_bytes = sizeof(ReplayShared<T>),
                  .overlaps_previous = params.groups.summaries() > 0},
                 params);
   });
 }
 
-void launch_scan(const BasedBackwardArgs& args, GpuCall& call) {
-  Params params = plan(args, {.summaries = 2, .replays = kGradientJobs}, call);
+template <>
+void launch_scan<kBackend>(const BasedBackwardArgs& args, GpuCall& call) {
+  PaddedLayout parts(args.q);
+  if (const std::int64_t slices = ceil_div(args.v.shape[3], kSlice); slices > 1) {
+    parts.view.shape[2] *= slices;
+    parts = PaddedLayout(parts.view);
+  } else {
+    parts.bytes = 0;
+  }
+  Params params = plan(args, {.summaries = 2, .replays = kGradientJobs}, 2 * parts.bytes, call);
   params.directions[1] = {Strided(args.q), Strided(args.d_o), strided(args.d_final_state),
                           strided(args.d_initial_state)};
   params.values_out = MutableStrided(args.d_v);
-  params.keys_out[0] = MutableStrided(args.d_q);
-  params.keys_out[1] = MutableStrided(args.d_k);
   params.use_norm = args.denominators.has_value();
-  params.token_factors = call.allocate<float>(2 * params.token_heads());
-  if (params.slices > 1) {
-    params.key_partials =
-        call.allocate<float>(2 * params.token_heads() * params.slices * params.partial_width());
+  params.token_factors = call.allocate<float>((params.slices + 1) * params.token_heads());
+  const MutableStrided key_gradients[2] = {MutableStrided(args.d_q), MutableStrided(args.d_k)};
+  for (int i = 0; i < 2; ++i) {
+    parts.view.data = call.allocate<std::byte>(parts.bytes);
+    params.keys_out[i] = params.slices > 1 ? MutableStrided(parts.view) : key_gradients[i];
   }
   const auto tokenwise_blocks =
       static_cast<unsigned>(ceil_div(params.token_heads() * kTokenLanes, kTokenwiseThreads));
   with_element_type(args.v.dtype, [&]<class T> {
-    call.launch(find_token_factors<T>, {.grid = tokenwise_blocks, .threads = kTokenwiseThreads},
+    call.launch(find_token_factors<kBackend, T>,
+                {.grid = tokenwise_blocks, .threads = kTokenwiseThreads},
                 ForwardResults{params, Strided(args.o), strided(args.denominators)});
     launch_prefixes<T>(params, true, call);
-    call.launch(replay_gradients<T>,
+    call.launch(replay_gradients<kBackend, T>,
                 {.grid = dim3(params.groups.numbers() * params.scans(), kGradientJobs),
                  .threads = kReplayThreads,
-                 .shared_bytes = sizeof(ReplayShared<T, Job::kKeyGradient>),
+                 .shared_bytes = sizeof(ReplayShared<T>),
                  .overlaps_previous = true},
                 params);
     if (params.slices > 1) {
-      call.launch(sum_key_partials<T>,
+      call.launch(sum_key_parts<kBackend, T>,
                   {.grid = dim3(tokenwise_blocks, 2),
                    .threads = kTokenwiseThreads,
                    .overlaps_previous = true},
-                  params);
+                  KeyGradients{params, {key_gradients[0], key_gradients[1]}});
     }
   });
 }

@@ -1,0 +1,112 @@
+// The moments of whole groups, and their running sums.
+//
+// Roles      A warpgroup holds M. Two more warps load chunks.
+// Shared     Four chunks: 88 KB, and 104 KB on Hopper.
+// Barriers   chunk begins:  its data has arrived, and the buffer of the one before is free.
+#pragma once
+
+#include "based/scan/moments.cuh"
+
+namespace longwave::based {
+
+inline constexpr int kSummaryStages = 4;
+inline constexpr int kSummaryLoaders = 2 * kWarpThreads;
+inline constexpr int kSummaryThreads = kWarpgroupThreads + kSummaryLoaders;
+
+template <class T>
+struct SummaryShared {
+  Summands<T> chunks[kSummaryStages];
+  LastColumn<T> last_column;
+};
+
+template <class T, bool Backwards>
+__device__ void summarise_group(const Params& params, int block) {
+  const Meeting chunk_begins{0, kSummaryThreads};
+  const Work<T, Backwards> work{params, block};
+  if (work.groups_after <= 0) {
+    return;
+  }
+  auto& shared = shared_memory<SummaryShared<T>>();
+  if (warp_index() >= kWarpgroupWarps) {
+    const int thread = static_cast<int>(threadIdx.x % kSummaryLoaders);
+#pragma unroll 1
+    for (int ahead = 0; ahead < work.chunks + kSummaryStages - 1; ++ahead) {
+      if (ahead >= kSummaryStages - 1) {
+        wait_for_copies<kSummaryStages - 2>();
+        shared.chunks[(ahead + 1) % kSummaryStages].template measure_keys<kSummaryLoaders>(thread);
+        chunk_begins.arrive_and_wait();
+      }
+      if (ahead < work.chunks) {
+        Summands<T>& slot = shared.chunks[ahead % kSummaryStages];
+        work.template load<kSummaryLoaders>(slot, ahead, thread);
+        if constexpr (Backwards) {
+          work.template load<kSummaryLoaders>(slot.factors, ahead, thread);
+        }
+      }
+      commit_copies();
+    }
+    return;
+  }
+
+  shared.last_column.set(static_cast<int>(threadIdx.x), 1);
+  Moments<T, Backwards> moments(warp_index());
+#pragma unroll 1
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
+    chunk_begins.arrive_and_wait();
+    fence_for_async_units();
+    moments.absorb(shared.chunks[chunk % kSummaryStages], shared.last_column);
+  }
+  moments.store(work.summary(work.group.index));
+}
+
+/// The grid is (groups and scans, directions).
+template <Backend, class T>
+__global__ void __launch_bounds__(kSummaryThreads, 2)
+    summarise(const __grid_constant__ Params params) {
+  static_assert(sizeof(SummaryShared<T>) <= kSharedLimit);
+  // In this order, a replay that has started may read the tokens' factors.
+  wait_for_previous_kernel();
+  release_next_kernel();
+  if (blockIdx.y == 0) {
+    summarise_group<T, false>(params, static_cast<int>(blockIdx.x));
+  } else {
+    summarise_group<T, true>(params, static_cast<int>(blockIdx.x));
+  }
+}
+
+inline constexpr int kScanThreads = 96;
+inline constexpr int kScanBlocksPerSummary = sizeof(ParkedMoments) / sizeof(float4) / kScanThreads;
+static_assert(sizeof(ParkedMoments) == sizeof(float4) * kScanThreads * kScanBlocksPerSummary);
+
+/// A thread follows four numbers through the summaries of one sequence.
+template <Backend>
+__global__ void __launch_bounds__(kScanThreads) scan(const __grid_constant__ Params params) {
+  constexpr int kLoadsInFlight = 12;
+  release_next_kernel();
+  const unsigned blocks_per_sequence = gridDim.x / params.groups.sequences.count;
+  const Span span = params.groups.sequences[static_cast<int>(blockIdx.x / blocks_per_sequence)];
+  const int summaries = params.groups.count(span.length) - 1;
+  const std::size_t stride = std::size_t{blocks_per_sequence} * kScanThreads;
+  float4* mine = reinterpret_cast<float4*>(params.summaries) +
+                 params.groups.first_summary(span) * stride +
+                 std::size_t{blockIdx.x % blocks_per_sequence} * kScanThreads + threadIdx.x;
+  float4 sum{};
+  wait_for_previous_kernel();
+  for (int first = 0; first < summaries; first += kLoadsInFlight) {
+    float4 x[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      x[i] = first + i < summaries ? __ldcg(mine + (first + i) * stride) : float4{};
+    }
+    __syncwarp();  // keeps the loads together
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      sum = {sum.x + x[i].x, sum.y + x[i].y, sum.z + x[i].z, sum.w + x[i].w};
+      if (first + i < summaries) {
+        mine[(first + i) * stride] = sum;
+      }
+    }
+  }
+}
+
+}  // namespace longwave::based

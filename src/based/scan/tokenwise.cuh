@@ -1,0 +1,115 @@
+// The steps of the backward pass that take each token and head alone.
+#pragma once
+
+#include "based/scan/work.cuh"
+#include "device/sync.cuh"
+
+namespace longwave::based {
+
+inline constexpr int kTokenwiseThreads = 256;
+/// The lanes that share a token and head.
+inline constexpr int kTokenLanes = 8;
+
+struct TokenHead {
+  std::int64_t number;  ///< in the order (B, T, heads); past the end, the last again
+  bool exists;
+  int batch;
+  int token;
+  int head;
+  int lane = static_cast<int>(threadIdx.x % kTokenLanes);
+
+  __device__ explicit TokenHead(const Params& params)
+      : number((std::int64_t{blockIdx.x} * kTokenwiseThreads + threadIdx.x) / kTokenLanes),
+        exists(number < params.token_heads()) {
+    number = exists ? number : params.token_heads() - 1;
+    const std::int64_t row = number / params.heads;
+    head = static_cast<int>(number - row * params.heads);
+    batch = static_cast<int>(row / params.groups.sequences.tokens);
+    token = static_cast<int>(row % params.groups.sequences.tokens);
+  }
+};
+
+struct ForwardResults {
+  Params params;
+  Strided o;
+  Strided denominators;
+};
+
+/// Over the next eight elements, or the `count` that are left.
+template <class T>
+__device__ float dot_of_eight(const T* a, const T* b, int count) {
+  float dot = 0;
+  if (count < 8) {
+    for (int i = 0; i < count; ++i) {
+      dot += static_cast<float>(a[i]) * static_cast<float>(b[i]);
+    }
+    return dot;
+  }
+  const uint4 x = *reinterpret_cast<const uint4*>(a);
+  const uint4 y = *reinterpret_cast<const uint4*>(b);
+  const Accumulator products = widen<T>({x.x, x.y, x.z, x.w}) * widen<T>({y.x, y.y, y.z, y.w});
+  for (const float product : products.x) {
+    dot += product;
+  }
+  return dot;
+}
+
+/// Writes what TokenFactors holds.
+template <Backend, class T>
+__global__ void __launch_bounds__(kTokenwiseThreads)
+    find_token_factors(const __grid_constant__ ForwardResults results) {
+  const Params& params = results.params;
+  release_next_kernel();
+  const TokenHead at(params);
+  const std::int64_t row = std::int64_t{at.batch} * params.heads + at.head;
+  float* factor = params.token_factors + row * params.groups.sequences.tokens + at.token;
+  const auto write = [&](float x) {
+    if (at.exists && at.lane == 0) {
+      *factor = x;
+    }
+    factor += params.token_heads();
+  };
+  const T* o = results.o.at<T>(at.batch, at.token, at.head);
+  const T* d_o = params.directions[1].values.at<T>(at.batch, at.token, at.head);
+  const float denominator =
+      params.use_norm ? *results.denominators.at<float>(at.batch, at.token, at.head) : 1;
+  for (int slice = 0; slice < params.slices; ++slice) {
+    const int column = kSlice * slice + 8 * at.lane;
+    const float dot =
+        params.use_norm ? dot_of_eight(o + column, d_o + column, params.value_dim - column) : 0;
+    write(-row_sum(dot + __shfl_xor_sync(kAllLanes, dot, 4)));
+  }
+  write(1 / denominator);
+}
+
+struct KeyGradients {
+  Params params;
+  MutableStrided sums[2];
+};
+
+/// Sums d_q and d_k over the slices of the values. The grid is (tokens and heads, 2).
+template <Backend, class T>
+__global__ void __launch_bounds__(kTokenwiseThreads, 4)
+    sum_key_parts(const __grid_constant__ KeyGradients gradients) {
+  const Params& params = gradients.params;
+  const TokenHead at(params);
+  const int column = 2 * at.lane;
+  wait_for_previous_kernel();
+  if (!at.exists || column >= params.key_dim) {
+    return;
+  }
+  float2 sum{0, 0};
+  for (int scan = at.head * params.slices; scan < (at.head + 1) * params.slices; ++scan) {
+    const T* row = params.keys_out[blockIdx.y].template at<T>(at.batch, at.token, scan);
+    const float2 part = unpack<T>(*reinterpret_cast<const Pair*>(row + column));
+    sum = {sum.x + part.x, sum.y + part.y};
+  }
+  T* result = gradients.sums[blockIdx.y].template at<T>(at.batch, at.token, at.head);
+  if (column + 1 < params.key_dim) {
+    *reinterpret_cast<Pair*>(result + column) = pack<T>(sum.x, sum.y);
+  } else {
+    result[column] = static_cast<T>(sum.x);
+  }
+}
+
+}  // namespace longwave::based

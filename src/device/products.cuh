@@ -1,0 +1,28 @@
+// A warpgroup's products, for kernels that are compiled for both back ends.
+//
+// Both headers offer the same functions: on Hopper they start wgmma, and elsewhere each warp does
+// its 16 rows with mma.sync before it returns.
+#pragma once
+
+#include "device/sm80/mma.cuh"
+#include "runtime/backend.h"
+
+#ifdef LONGWAVE_SM90
+#include "device/sm90/wgmma.cuh"
+#else
+#include "device/sm80/products.cuh"
+#endif
+
+namespace longwave::device {
+
+#ifdef LONGWAVE_SM90
+constexpr Backend kBackend = Backend::kSm90;
+#else
+constexpr Backend kBackend = Backend::kPortable;
+#endif
+constexpr bool kOnHopper = kBackend == Backend::kSm90;
+
+/// The most dynamic shared memory that a block has on every GPU of the back end.
+constexpr std::size_t kSharedLimit = std::size_t{kOnHopper ? 227 : 99} * 1024;
+
+}  // namespace longwave::device
