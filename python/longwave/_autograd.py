@@ -24,7 +24,11 @@ def is_differentiated(args: tuple[Any, ...]) -> bool:
     """Whether autograd, in either mode, would follow a call with these arguments."""
     if forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and any(map(_requires_grad, args))
+    if torch.is_grad_enabled():
+        for arg in args:  # noqa: SIM110, as a generator would add to every eager call
+            if getattr(arg, "requires_grad", False):
+                return True
+    return False
 
 
 class _ForwardOnly(torch.autograd.Function):

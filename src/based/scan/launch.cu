@@ -1,9 +1,9 @@
 #include <optional>
 
+#include "based/scan/elementwise.cuh"
 #include "based/scan/launch.h"
 #include "based/scan/replay.cuh"
 #include "based/scan/summarise.cuh"
-#include "based/scan/tokenwise.cuh"
 #include "runtime/alignment.h"
 #include "runtime/gpu_call.h"
 
@@ -20,6 +20,14 @@ BasicStrided<Void> strided(const std::optional<BasicTensorView<Void>>& view) {
   return BasicStrided<Void>(view.value_or(BasicTensorView<Void>{}));
 }
 
+MutableStrided last_column(const std::optional<MutableTensorView>& states) {
+  MutableStrided column = strided(states);
+  if (states) {
+    column.data = column.at<float>(0) + states->shape[3] - 1;
+  }
+  return column;
+}
+
 /// All that the two passes have in common.
 template <class Args>
 Params plan(const Args& args, const Passes& passes, std::int64_t other_bytes, GpuCall& call) {
@@ -31,7 +39,7 @@ Params plan(const Args& args, const Passes& passes, std::int64_t other_bytes, Gp
                       choose_group_tokens(batch * heads * slices, length, passes,
                                           call.device().multiprocessors, most_summaries)};
   Params params{};
-  params.directions[0] = {Strided(args.k), Strided(args.v), strided(args.initial_state), {}};
+  params.directions[0] = {Strided(args.k), Strided(args.v), strided(args.initial_state), {}, {}};
   params.directions[1].keys = Strided(args.q);
   params.summaries =
       call.allocate<ParkedMoments>(groups.summaries() * heads * slices * passes.summaries);
@@ -63,7 +71,7 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
   if (groups.need_scan()) {
     const int scans = groups.sequences.count * params.direction_count * params.scans();
     call.launch(scan<kBackend>,
-                {.grid = dim3(scans * kScanBlocksPerSummary),
+                {.grid = dim3(scans, ceil_div(kSummaryQuads, kScanThreads)),
                  .threads = kScanThreads,
                  .overlaps_previous = true},
                 params);
@@ -76,6 +84,7 @@ template <>
 void launch_scan<kBackend>(const BasedArgs& args, GpuCall& call) {
   Params params = plan(args, {.summaries = 1, .replays = 1}, 0, call);
   params.directions[0].last_state = strided(args.final_state);
+  params.directions[0].last_totals = last_column(args.final_state);
   params.values_out = MutableStrided(args.o);
   params.denominators = strided(args.denominators);
   params.use_norm = args.use_norm;
@@ -101,7 +110,15 @@ void launch_scan<kBackend>(const BasedBackwardArgs& args, GpuCall& call) {
   }
   Params params = plan(args, {.summaries = 2, .replays = kGradientJobs}, 2 * parts.bytes, call);
   params.directions[1] = {Strided(args.q), Strided(args.d_o), strided(args.d_final_state),
-                          strided(args.d_initial_state)};
+                          strided(args.d_initial_state), last_column(args.d_initial_state)};
+  const bool totals_have_parts = args.d_initial_state && params.slices > 1;
+  const int sequences = params.groups.sequences.count;
+  const int rows = state_rows(params.key_dim);
+  if (totals_have_parts) {
+    params.directions[1].last_totals = MutableStrided(MutableTensorView::dense(
+        call.allocate<float>(std::size_t{1} * sequences * params.scans() * rows), DType::kFloat32,
+        args.v.device, {sequences, params.scans(), rows}));
+  }
   params.values_out = MutableStrided(args.d_v);
   params.use_norm = args.denominators.has_value();
   params.token_factors = call.allocate<float>((params.slices + 1) * params.token_heads());
@@ -131,6 +148,11 @@ void launch_scan<kBackend>(const BasedBackwardArgs& args, GpuCall& call) {
                   KeyGradients{params, {key_gradients[0], key_gradients[1]}});
     }
   });
+  if (totals_have_parts) {
+    call.launch(sum_total_parts<kBackend>, {.grid = dim3(sequences, params.heads), .threads = rows},
+                TotalGradients{params.directions[1].last_totals, last_column(args.d_initial_state),
+                               params.slices});
+  }
 }
 
 }  // namespace longwave::based

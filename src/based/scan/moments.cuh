@@ -27,9 +27,9 @@ class Moments {
         const Accumulator more = rows.values[i].load();
         sums.values[i] = generate([&](int e) { return sums.values[i][e] + more[e]; });
       }
-      const float4 totals = rows.totals.load();
+      const float2 totals = rows.totals[row_of(0)];
       sums.totals[0] += totals.x;
-      sums.totals[2] += totals.z;
+      sums.totals[2] += totals.y;
     });
   }
 
@@ -41,14 +41,18 @@ class Moments {
       for (int i = 0; i < kSliceBlocks; ++i) {
         rows.values[i].store(sums.values[i]);
       }
-      rows.totals.store({sums.totals[0], 0, sums.totals[2], 0});
+      if (column_of(0) == 0) {
+        rows.totals[row_of(0)] = {sums.totals[0], sums.totals[2]};
+      }
     });
   }
 
   /// Adds the state that the sequence starts from. Comes before `absorb`.
   __device__ void add_first_state(const Work<T, Backwards>& work) {
-    const bool with_total = !Backwards || work.slice == 0;
-    for_each_in_state(work, work.summed().first_state, with_total,
+    const Strided& states = work.summed().first_state;
+    const float* totals = states.at<float>(work.group.sequence, work.head) + work.params.value_dim;
+    for_each_in_state(work, states, !Backwards || work.slice == 0 ? totals : nullptr,
+                      states.strides[2],
                       [](float& sum, float stored, float coefficient, int /*copy*/) {
                         sum += Backwards ? __fdividef(stored, coefficient) : stored;
                       });
@@ -60,8 +64,11 @@ class Moments {
       // The zeros that fill the last chunk have been counted as tokens.
       sums_[1].totals[2] += static_cast<float>(work.tokens_from(work.chunks));
     }
-    for_each_in_state(work, work.summed().last_state, work.slice == 0 && column_of(0) == 0,
-                      [](float sum, float& stored, float coefficient, int copy) {
+    const MutableStrided& parts = work.summed().last_totals;
+    float* totals = parts.at<float>(work.group.sequence, Backwards ? work.scan : work.head);
+    const bool writes_total = (Backwards || work.slice == 0) && column_of(0) == 0;
+    for_each_in_state(work, work.summed().last_state, writes_total ? totals : nullptr,
+                      parts.strides[2], [](float sum, float& stored, float coefficient, int copy) {
                         if (copy == 0) {
                           stored = Backwards ? sum * coefficient : sum;
                         }
@@ -88,7 +95,7 @@ class Moments {
       meet();
     }
     Fragment keys = load_transposed(chunk.keys, 0, 0);
-#pragma unroll(kOnHopper ? kChunk / kBlock : 1)
+#pragma unroll(kOnHopper ? 2 : 1)
     for (int token = 0; token < kChunk; token += kBlock) {
       const ColumnValues weights =
           Backwards ? ColumnValues::load(chunk.factors.weights + token) * weight_unit
@@ -219,10 +226,11 @@ class Moments {
   }
 
   /// Calls `visit(sum, stored, coefficient, copy)` for each sum that has a place in `states`. The
-  /// constant feature has eight copies, which together have the coefficient 1.
-  template <class States, class Visit>
+  /// constant feature has eight copies, which together have the coefficient 1. The last column is
+  /// at `totals`, unless that is null.
+  template <class States, class Float, class Visit>
   __device__ void for_each_in_state(const Work<T, Backwards>& work, const States& states,
-                                    bool with_total, Visit visit) {
+                                    Float* totals, std::int64_t totals_stride, Visit visit) {
     const Params& params = work.params;
     for_each_block([&](ExtendedSums& sums, int block) {
 #pragma unroll
@@ -233,8 +241,8 @@ class Moments {
         }
         const float coefficient = b == 0 ? 1 : coefficients(block, params.scale)[first];
         const int copy = b == 0 ? row_of(0) : 0;
-        auto* row = states.template at<float>(work.group.sequence, work.head,
-                                              state_row(params.key_dim, a, b));
+        const int index = state_row(params.key_dim, a, b);
+        auto* row = states.template at<float>(work.group.sequence, work.head, index);
 #pragma unroll
         for (int j = 0; j < 4 * kSliceBlocks; ++j) {
           const int e = first + j % 2 + j / 2 % 2 * 4;
@@ -242,8 +250,8 @@ class Moments {
             visit(sums.values[j / 4].x[e], row[work.slice * kSlice + column], coefficient, copy);
           }
         }
-        if (with_total) {
-          visit(sums.totals[first], row[params.value_dim], coefficient, copy);
+        if (totals != nullptr) {
+          visit(sums.totals[first], totals[index * totals_stride], coefficient, copy);
         }
       }
     });

@@ -62,9 +62,12 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
   if (work.chunks > 0) {
     chunk_begins().arrive_and_wait();
   }
-  wait_for_previous_kernel();
   Moments<T, Backwards> moments(warp);
   const int earlier = work.group.index;
+  // A first group runs ahead, and so brings the code into L2 for the others.
+  if (earlier > 0) {
+    wait_for_previous_kernel();
+  }
 #pragma unroll 1
   for (int i = work.params.groups.need_scan() ? max(earlier - 1, 0) : 0; i < earlier; ++i) {
     moments.add(work.summary(i));
@@ -131,9 +134,9 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
       wait_for_copies<0>();
       if (warp < kWarpgroupWarps) {
         shared.chunk(chunk).template measure_keys<kWarpgroupThreads>(static_cast<int>(threadIdx.x));
+        fence_for_async_units();
       }
       chunk_begins().arrive_and_wait();
-      fence_for_async_units();
     }
   };
   load_chunk<TheJob>(work, 0, warp);
@@ -160,16 +163,15 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
 template <class T, Job TheJob>
 __device__ __forceinline__ void replay_group(const Params& params) {
   const Work<T, runs_backwards(TheJob)> work{params, static_cast<int>(blockIdx.x)};
-  if (work.groups_after < 0) {
-    wait_for_previous_kernel();  // so that this kernel's end implies that one's
-    return;
+  if (work.groups_after >= 0) {
+    const bool has_history = work.group.index > 0 || work.summed().first_state.data != nullptr;
+    if (const int warp = warp_index(); warp < kRowWarps) {
+      answer_rows<TheJob>(work, has_history, warp);
+    } else {
+      carry_moments<TheJob>(work, has_history, warp - kRowWarps);
+    }
   }
-  const bool has_history = work.group.index > 0 || work.summed().first_state.data != nullptr;
-  if (const int warp = warp_index(); warp < kRowWarps) {
-    answer_rows<TheJob>(work, has_history, warp);
-  } else {
-    carry_moments<TheJob>(work, has_history, warp - kRowWarps);
-  }
+  wait_for_previous_kernel();  // so that this kernel's end implies that one's
 }
 
 template <Backend, class T>

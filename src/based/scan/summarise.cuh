@@ -74,24 +74,27 @@ __global__ void __launch_bounds__(kSummaryThreads, 2)
   }
 }
 
-inline constexpr int kScanThreads = 96;
-inline constexpr int kScanBlocksPerSummary = sizeof(ParkedMoments) / sizeof(float4) / kScanThreads;
-static_assert(sizeof(ParkedMoments) == sizeof(float4) * kScanThreads * kScanBlocksPerSummary);
+inline constexpr int kScanThreads = 128;
+inline constexpr int kSummaryQuads = sizeof(ParkedMoments) / sizeof(float4);
 
-/// A thread follows four numbers through the summaries of one sequence.
+/// A thread follows four numbers through the summaries of one sequence. The grid is (sequences and
+/// scans of both directions, parts of a summary).
 template <Backend>
 __global__ void __launch_bounds__(kScanThreads) scan(const __grid_constant__ Params params) {
   constexpr int kLoadsInFlight = 12;
   release_next_kernel();
-  const unsigned blocks_per_sequence = gridDim.x / params.groups.sequences.count;
-  const Span span = params.groups.sequences[static_cast<int>(blockIdx.x / blocks_per_sequence)];
+  const unsigned scans = params.direction_count * params.scans();
+  const unsigned quad = blockIdx.y * kScanThreads + threadIdx.x;
+  const Span span = params.groups.sequences[static_cast<int>(blockIdx.x / scans)];
   const int summaries = params.groups.count(span.length) - 1;
-  const std::size_t stride = std::size_t{blocks_per_sequence} * kScanThreads;
-  float4* mine = reinterpret_cast<float4*>(params.summaries) +
-                 params.groups.first_summary(span) * stride +
-                 std::size_t{blockIdx.x % blocks_per_sequence} * kScanThreads + threadIdx.x;
+  const std::size_t stride = std::size_t{scans} * kSummaryQuads;
+  float4* mine = reinterpret_cast<float4*>(params.summaries + blockIdx.x % scans) +
+                 params.groups.first_summary(span) * stride + quad;
   float4 sum{};
   wait_for_previous_kernel();
+  if (quad >= kSummaryQuads) {
+    return;
+  }
   for (int first = 0; first < summaries; first += kLoadsInFlight) {
     float4 x[kLoadsInFlight];
 #pragma unroll

@@ -16,7 +16,7 @@ namespace longwave::based {
 struct ParkedMoments {
   struct Rows {
     ParkedBlock values[kSliceBlocks];
-    ParkedQuad totals;
+    float2 totals[kBlock / 2];  ///< of rows i and i + 8
   };
   Rows blocks[kFeatureBlocks];
 };
@@ -28,6 +28,8 @@ struct Direction {
   Strided values;
   Strided first_state;  ///< may be null, like the next; their last axes are dense
   MutableStrided last_state;
+  /// Its last column. Backwards each slice has a part of that, so the axes are (N, scans, rows).
+  MutableStrided last_totals;
 };
 
 struct Params {

@@ -1,4 +1,4 @@
-// The steps of the backward pass that take each token and head alone.
+// The elementwise steps before and after the backward scan.
 #pragma once
 
 #include "based/scan/work.cuh"
@@ -110,6 +110,23 @@ __global__ void __launch_bounds__(kTokenwiseThreads, 4)
   } else {
     result[column] = static_cast<T>(sum.x);
   }
+}
+
+struct TotalGradients {
+  MutableStrided parts;
+  MutableStrided sums;
+  int slices;
+};
+
+/// Sums the last column of the initial states' gradients over the slices. The grid is (sequences,
+/// heads), and a thread takes a row.
+template <Backend>
+__global__ void sum_total_parts(const TotalGradients totals) {
+  float sum = 0;
+  for (int slice = 0; slice < totals.slices; ++slice) {
+    sum += *totals.parts.at<float>(blockIdx.x, blockIdx.y * totals.slices + slice, threadIdx.x);
+  }
+  *totals.sums.at<float>(blockIdx.x, blockIdx.y, threadIdx.x) = sum;
 }
 
 }  // namespace longwave::based
