@@ -39,6 +39,32 @@ struct CombaArgs {
   std::optional<TensorView> cu_seqlens{};  ///< (N + 1) int32 or int64, rising from 0 to at most T
 };
 
+/// The gradients of a call, from those of its results. It needs nothing from the forward pass but
+/// the inputs, which have the meaning of their namesakes in CombaArgs. Each gradient has the shape
+/// and dtype of what it belongs to, and is zero past the end of `cu_seqlens`.
+struct CombaBackwardArgs {
+  TensorView q;
+  TensorView k;
+  TensorView v;
+  std::optional<TensorView> p{};
+  TensorView beta;
+  TensorView g;
+  TensorView d_o;
+  MutableTensorView d_q;
+  MutableTensorView d_k;  ///< without p, of the keys in both their roles
+  MutableTensorView d_v;
+  std::optional<MutableTensorView> d_p{};  ///< if and only if there is p
+  MutableTensorView d_beta;
+  MutableTensorView d_g;
+  std::optional<float> scale{};
+  CombaRead read = CombaRead::kAfterDecay;
+  bool l2norm = false;
+  std::optional<TensorView> initial_state{};
+  std::optional<TensorView> d_final_state{};  ///< zero when absent
+  std::optional<MutableTensorView> d_initial_state{};
+  std::optional<TensorView> cu_seqlens{};
+};
+
 /// Decoding: the same recurrence for one or a few tokens, on states that it updates in place.
 /// Members have the meaning of their namesakes in CombaArgs.
 struct CombaStepArgs {
@@ -59,6 +85,9 @@ struct CombaStepArgs {
 
 std::size_t workspace_bytes(const CombaArgs& args);
 void run(const CombaArgs& args, const Context& context = {});
+
+std::size_t workspace_bytes(const CombaBackwardArgs& args);
+void run(const CombaBackwardArgs& args, const Context& context = {});
 
 std::size_t workspace_bytes(const CombaStepArgs& args);
 void run(const CombaStepArgs& args, const Context& context = {});

@@ -27,7 +27,34 @@ struct VideoAttentionArgs {
   std::optional<MutableTensorView> lse{};  ///< (B, NH, CQ * S) fp32, log of the denominator
 };
 
+/// The gradients of a call, from those of its results. Members have the meaning of their namesakes
+/// in VideoAttentionArgs, and each gradient has the shape and dtype of what it belongs to.
+struct VideoAttentionBackwardArgs {
+  TensorView q;
+  TensorView k_new;
+  TensorView v_new;
+  TensorView k_cache;
+  TensorView v_cache;
+  TensorView frame_table;
+  TensorView cache_frames;
+  std::int64_t frame_tokens = 0;
+  TensorView o;    ///< as the forward pass wrote it
+  TensorView lse;  ///< likewise
+  TensorView d_o;
+  MutableTensorView d_q;
+  MutableTensorView d_k_new;
+  MutableTensorView d_v_new;
+  std::optional<float> scale{};
+  std::optional<TensorView> frame_bias{};
+  std::optional<TensorView> d_lse{};             ///< zero when absent
+  std::optional<MutableTensorView> d_k_cache{};  ///< zero in unused slots, like the next
+  std::optional<MutableTensorView> d_v_cache{};
+};
+
 std::size_t workspace_bytes(const VideoAttentionArgs& args);
 void run(const VideoAttentionArgs& args, const Context& context = {});
+
+std::size_t workspace_bytes(const VideoAttentionBackwardArgs& args);
+void run(const VideoAttentionBackwardArgs& args, const Context& context = {});
 
 }  // namespace longwave

@@ -16,6 +16,9 @@ inline constexpr float kL2NormEpsilon = 1e-6F;
 void run_on_cpu(const CombaArgs& args);
 void run_on_gpu(const CombaArgs& args, GpuCall& call);
 
+void backward_on_cpu(const CombaBackwardArgs& args);
+void backward_on_gpu(const CombaBackwardArgs& args, GpuCall& call);
+
 void step_on_cpu(const CombaStepArgs& args);
 void step_on_gpu(const CombaStepArgs& args, GpuCall& call);
 

@@ -13,6 +13,9 @@ namespace longwave::video {
 void run_on_cpu(const VideoAttentionArgs& args);
 void run_on_gpu(const VideoAttentionArgs& args, GpuCall& call);
 
+void backward_on_cpu(const VideoAttentionBackwardArgs& args);
+void backward_on_gpu(const VideoAttentionBackwardArgs& args, GpuCall& call);
+
 void write_frames_on_cpu(const FrameWriteArgs& args);
 void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call);
 
