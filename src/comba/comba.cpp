@@ -1,6 +1,7 @@
 #include "longwave/comba.h"
 
 #include <cmath>
+#include <optional>
 #include <string_view>
 
 #include "comba/backends.h"
@@ -16,8 +17,9 @@ namespace {
 
 constexpr std::int64_t kLargestValueDim = 512;
 
-/// Everything but the states. Returns the number of sequences.
-std::int64_t check_tokens(const CombaArgs& args) {
+/// The inputs but for the states. Returns the number of sequences.
+template <class Args>
+std::int64_t check_tokens(const Args& args) {
   const Argument q("q", args.q);
   const Argument v("v", args.v);
   const std::int64_t batch = args.q.shape[0];
@@ -44,16 +46,18 @@ std::int64_t check_tokens(const CombaArgs& args) {
         .is_float32_or_has_dtype_of(v)
         .is_on_device_of(q);
   }
-  Argument("o", args.o).is_like(v);
   return check_sequences(args.q, args.cu_seqlens);
 }
 
-void check_states(std::string_view name, const TensorView& states, std::int64_t count,
-                  const TensorView& q, const TensorView& v) {
-  Argument(name, states)
-      .has_shape("(N, HV, K, V)", {count, v.shape[2], q.shape[3], v.shape[3]})
-      .has_dtype(DType::kFloat32)
-      .is_on_device_of(Argument("q", q));
+template <class Args>
+void check_states(std::string_view name, const std::optional<TensorView>& states,
+                  std::int64_t count, const Args& args) {
+  if (states) {
+    Argument(name, *states)
+        .has_shape("(N, HV, K, V)", {count, args.v.shape[2], args.q.shape[3], args.v.shape[3]})
+        .has_dtype(DType::kFloat32)
+        .is_on_device_of(Argument("q", args.q));
+  }
 }
 
 void check_gate_values(const TensorView& g, const Context& context) {
@@ -73,10 +77,20 @@ void check_gate_values(const TensorView& g, const Context& context) {
   }
 }
 
+template <class Args>
+void check_bounds_and_gates(const Args& args, const Context& context) {
+  TensorView used_gates = args.g;
+  if (args.cu_seqlens) {
+    used_gates.shape[1] = check_cu_seqlens_values(*args.cu_seqlens, args.q.shape[1], context);
+  }
+  check_gate_values(used_gates, context);
+}
+
 struct Comba {
   using Args = CombaArgs;
   static constexpr auto on_cpu = comba::run_on_cpu;
   static constexpr auto on_gpu = comba::run_on_gpu;
+  static constexpr auto check_values = check_bounds_and_gates<Args>;
 
   /// Without tokens, states are still handed on.
   static TensorView result(const Args& args) {
@@ -85,20 +99,41 @@ struct Comba {
 
   static void check(const Args& args) {
     const std::int64_t sequences = check_tokens(args);
-    if (args.initial_state) {
-      check_states("initial_state", *args.initial_state, sequences, args.q, args.v);
-    }
-    if (args.final_state) {
-      check_states("final_state", *args.final_state, sequences, args.q, args.v);
-    }
+    Argument("o", args.o).is_like(Argument("v", args.v));
+    check_states("initial_state", args.initial_state, sequences, args);
+    check_states("final_state", args.final_state, sequences, args);
+  }
+};
+
+struct CombaBackward {
+  using Args = CombaBackwardArgs;
+  static constexpr auto on_cpu = comba::backward_on_cpu;
+  static constexpr auto on_gpu = comba::backward_on_gpu;
+  static constexpr auto check_values = check_bounds_and_gates<Args>;
+
+  /// Not d_v: without values, the other gradients are still set to zero.
+  static TensorView result(const Args& args) {
+    return is_empty(args.d_q) ? args.d_initial_state.value_or(args.d_q) : args.d_q;
   }
 
-  static void check_values(const Args& args, const Context& context) {
-    TensorView used_gates = args.g;
-    if (args.cu_seqlens) {
-      used_gates.shape[1] = check_cu_seqlens_values(*args.cu_seqlens, args.q.shape[1], context);
+  static void check(const Args& args) {
+    const std::int64_t sequences = check_tokens(args);
+    Argument("d_o", args.d_o).is_like(Argument("v", args.v));
+    Argument("d_q", args.d_q).is_like(Argument("q", args.q));
+    Argument("d_k", args.d_k).is_like(Argument("k", args.k));
+    Argument("d_v", args.d_v).is_like(Argument("v", args.v));
+    if (args.p && args.d_p) {
+      Argument("d_p", *args.d_p).is_like(Argument("p", *args.p));
+    } else if (args.p) {
+      reject("d_p", "a tensor with p", "none");
+    } else if (args.d_p) {
+      reject("d_p", "none without p", "a tensor");
     }
-    check_gate_values(used_gates, context);
+    Argument("d_beta", args.d_beta).is_like(Argument("beta", args.beta));
+    Argument("d_g", args.d_g).is_like(Argument("g", args.g));
+    check_states("initial_state", args.initial_state, sequences, args);
+    check_states("d_final_state", args.d_final_state, sequences, args);
+    check_states("d_initial_state", args.d_initial_state, sequences, args);
   }
 };
 
@@ -109,7 +144,8 @@ struct CombaStep {
 
   static void check(const Args& args) {
     const std::int64_t requests = check_tokens(comba::as_call(args));
-    check_states("state", args.state, args.state_indices ? kAny : requests, args.q, args.v);
+    Argument("o", args.o).is_like(Argument("v", args.v));
+    check_states("state", args.state, args.state_indices ? kAny : requests, args);
     if (args.state_indices) {
       check_state_indices(args.q, *args.state_indices);
     }
@@ -130,6 +166,14 @@ std::size_t workspace_bytes(const CombaArgs& args) {
 }
 
 void run(const CombaArgs& args, const Context& context) { dispatch::run<Comba>(args, context); }
+
+std::size_t workspace_bytes(const CombaBackwardArgs& args) {
+  return dispatch::workspace_bytes<CombaBackward>(args);
+}
+
+void run(const CombaBackwardArgs& args, const Context& context) {
+  dispatch::run<CombaBackward>(args, context);
+}
 
 std::size_t workspace_bytes(const CombaStepArgs& args) {
   return dispatch::workspace_bytes<CombaStep>(args);
