@@ -15,4 +15,8 @@ namespace longwave::comba {
 void launch_recurrent(const CombaArgs& args, const std::optional<TensorView>& state_indices,
                       GpuCall& call);
 
+/// The backward pass token by token, on fp32 tensors with dense rows; or of any dtype where `v` is
+/// empty. It leaves the gradients past the end of `cu_seqlens` alone.
+void launch_recurrent(const CombaBackwardArgs& args, GpuCall& call);
+
 }  // namespace longwave::comba
