@@ -24,6 +24,11 @@ def by_token(
     return o, state
 
 
+def decay_between(later: Tensor, earlier: Tensor, diagonal: int) -> Tensor:
+    """exp(later_i - earlier_j) up to a diagonal. Above it, an overflow would spoil gradients."""
+    return (later - earlier.mT).tril(diagonal).exp().tril(diagonal)
+
+
 def by_chunk(
     q: Tensor, k: Tensor, v: Tensor, p: Tensor, beta: Tensor, g: Tensor, state: Tensor, read: str
 ) -> tuple[Tensor, Tensor]:
@@ -35,12 +40,12 @@ def by_chunk(
         written = gates.cumsum(-2)  # the log of the decay at which a token writes
         seen = written if read == "after_decay" else written - gates  # and at which it reads
 
-        earlier = (p[rows] @ k[rows].mT * (seen - written.mT).exp()).tril(-1)
+        earlier = p[rows] @ k[rows].mT * decay_between(seen, written, -1)
         unknown = v[rows] - seen.exp() * p[rows] @ state
         u = torch.linalg.solve_triangular(
             beta[rows] * earlier, beta[rows] * unknown, upper=False, unitriangular=True
         )
-        local = (q[rows] @ k[rows].mT * (written - written.mT).exp()).tril()
+        local = q[rows] @ k[rows].mT * decay_between(written, written, 0)
         o[rows] = written.exp() * q[rows] @ state + local @ u
         last = written[..., -1:, :]
         state = last.exp() * state + k[rows].mT @ ((last - written).exp() * u)
@@ -81,7 +86,7 @@ def comba(
     for i, (first, end) in enumerate(spans):
         recurrence = by_token if end - first <= FEW_TOKENS else by_chunk
         sequence = (x[:, :, first:end] for x in tokens)
-        o[:, :, first:end], states[i] = recurrence(*sequence, states[i], read)
+        o[:, :, first:end], states[i] = recurrence(*sequence, states[i].clone(), read)
     return scale * o.transpose(1, 2), states.flatten(0, 1) if output_final_state else None
 
 

@@ -48,6 +48,49 @@ std::tuple<Tensor, std::optional<Tensor>> comba(const Tensor& q, const Tensor& k
   return {o, final_state};
 }
 
+/// Returns the gradients of q, k, v, p, beta and g, and on request that of the initial state.
+std::tuple<Tensor, Tensor, Tensor, OptionalTensor, Tensor, Tensor, OptionalTensor> comba_backward(
+    const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& p, const Tensor& beta,
+    const Tensor& g, std::optional<double> scale, bool before_decay, bool l2norm,
+    const OptionalTensor& initial_state, const OptionalTensor& cu_seqlens, const Tensor& d_o,
+    const OptionalTensor& d_final_state, bool output_d_initial_state) {
+  const Tensor d_q = dense_like(q);
+  const Tensor d_k = dense_like(k);
+  const Tensor d_v = dense_like(v);
+  const Tensor d_beta = dense_like(beta);
+  const Tensor d_g = dense_like(g);
+  CombaBackwardArgs args{.q = input_view("q", q),
+                         .k = input_view("k", k),
+                         .v = input_view("v", v),
+                         .p = input_view("p", p),
+                         .beta = input_view("beta", beta),
+                         .g = input_view("g", g),
+                         .d_o = input_view("d_o", d_o),
+                         .d_q = output_view("d_q", d_q),
+                         .d_k = output_view("d_k", d_k),
+                         .d_v = output_view("d_v", d_v),
+                         .d_beta = output_view("d_beta", d_beta),
+                         .d_g = output_view("d_g", d_g),
+                         .scale = scale,
+                         .read = read_order(before_decay),
+                         .l2norm = l2norm,
+                         .initial_state = input_view("initial_state", initial_state),
+                         .d_final_state = input_view("d_final_state", d_final_state),
+                         .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
+  OptionalTensor d_p;
+  if (p) {
+    d_p = dense_like(*p);
+    args.d_p = output_view("d_p", *d_p);
+  }
+  OptionalTensor d_initial_state;
+  if (initial_state && output_d_initial_state) {
+    d_initial_state = dense_like(*initial_state);
+    args.d_initial_state = output_view("d_initial_state", *d_initial_state);
+  }
+  run_in_torch(args, d_q);
+  return {d_q, d_k, d_v, d_p, d_beta, d_g, d_initial_state};
+}
+
 Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& p,
                   const Tensor& beta, const Tensor& g, std::optional<double> scale,
                   bool before_decay, bool l2norm, const Tensor& state,
@@ -73,6 +116,7 @@ Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const std::
 template <class Library>
 void implement(Library& library) {
   library.impl("comba", TORCH_BOX(&comba));
+  library.impl("comba_backward", TORCH_BOX(&comba_backward));
   library.impl("comba_step", TORCH_BOX(&comba_step));
 }
 
@@ -83,6 +127,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
       "comba(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
       " bool before_decay, bool l2norm, Tensor? initial_state, bool output_final_state,"
       " Tensor? cu_seqlens) -> (Tensor, Tensor?)");
+  library.def(
+      "comba_backward(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
+      " bool before_decay, bool l2norm, Tensor? initial_state, Tensor? cu_seqlens, Tensor d_o,"
+      " Tensor? d_final_state, bool output_d_initial_state)"
+      " -> (Tensor, Tensor, Tensor, Tensor?, Tensor, Tensor, Tensor?)");
   library.def(
       "comba_step(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
       " bool before_decay, bool l2norm, Tensor(a!) state, Tensor? state_indices) -> Tensor");

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import call_forward_only
+from longwave._autograd import call_forward_only, is_differentiated
 from longwave._library import load_operator, register_fake
 
 Read = Literal["after_decay", "before_decay"]
 
 _comba = load_operator("comba")
+_comba_backward = load_operator("comba_backward")
 _comba_step = load_operator("comba_step")
 
 
@@ -30,7 +31,7 @@ def comba(
     read: Read = "after_decay",
     l2norm: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Runs Comba over whole sequences.
+    """Runs Comba over whole sequences. Gradients reach every floating-point tensor.
 
     Each sequence and value head has a (K, V) state S, and each token does::
 
@@ -47,7 +48,7 @@ def comba(
         initial_state: (N, HV, K, V) float32, for the N sequences; zero by default.
         output_final_state: also return the states after the last tokens.
         cu_seqlens: (N + 1,) int32 or int64, the bounds of sequences packed into a batch of 1. It
-            starts at 0. Outputs past its end are zero.
+            starts at 0. Outputs and gradients past its end are zero.
         read: "before_decay" reads the state as u = beta * (v - S^T p).
         l2norm: first replace each of q, k and p by x / sqrt(sum(x^2) + 1e-6).
 
@@ -55,9 +56,15 @@ def comba(
         (o, final_state): o has the shape and dtype of `v`; final_state is None unless asked for.
     """
     arguments = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
-    result: tuple[Tensor, Tensor | None] = call_forward_only(
-        "comba", _comba, *arguments, initial_state, output_final_state, cu_seqlens
-    )
+    arguments += (initial_state, output_final_state, cu_seqlens)
+    result: tuple[Tensor, Tensor | None]
+    if is_differentiated(arguments):
+        if torch.compiler.is_compiling():
+            # A traced Function keeps only one of the gradients of a tensor that it is given twice.
+            arguments = tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in arguments)
+        result = _Comba.apply(*arguments)  # type: ignore[no-untyped-call, unused-ignore]
+    else:
+        result = _comba(*arguments)
     return result
 
 
@@ -117,11 +124,50 @@ def _token_arguments(
     read: Read,
     l2norm: bool,
 ) -> tuple[Any, ...]:
-    """The arguments that both operators begin with."""
+    """The arguments that the operators begin with."""
     if read not in ("after_decay", "before_decay"):
         raise ValueError(f"read: expected 'after_decay' or 'before_decay', got {read!r}")
     activations = (*autocast(q, k, v), None) if p is None else autocast(q, k, v, p)
     return *activations, beta, g, scale, read == "before_decay", l2norm
+
+
+class _Comba(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        p: Tensor | None,
+        beta: Tensor,
+        g: Tensor,
+        scale: float | None,
+        before_decay: bool,
+        l2norm: bool,
+        initial_state: Tensor | None,
+        output_final_state: bool,
+        cu_seqlens: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        tokens, options = (q, k, v, p, beta, g), (scale, before_decay, l2norm)
+        o, final_state = _comba(*tokens, *options, initial_state, output_final_state, cu_seqlens)
+        ctx.save_for_backward(*tokens, initial_state, cu_seqlens)
+        ctx.options = options
+        ctx.state_needs_gradient = initial_state is not None and initial_state.requires_grad
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return o, final_state
+
+    @staticmethod
+    def backward(
+        ctx: Any, d_o: Tensor | None, d_final_state: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        q, k, v, p, beta, g, initial_state, cu_seqlens = ctx.saved_tensors
+        if d_o is None:
+            d_o = v.new_zeros(v.shape[-1]).expand_as(v)
+        inputs = (q, k, v, p, beta, g, *ctx.options, initial_state, cu_seqlens)
+        arguments = (*inputs, d_o, d_final_state, ctx.state_needs_gradient)
+        *d_tokens, d_state = call_forward_only("comba's gradient", _comba_backward, *arguments)
+        return *d_tokens, None, None, None, d_state, None, None
 
 
 @register_fake("comba")
@@ -133,6 +179,13 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | Non
     batch, _, heads, value_dim = v.shape
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     return o, v.new_empty((sequences, heads, k.shape[3], value_dim), dtype=torch.float32)
+
+
+@register_fake("comba_backward")
+def _(*arguments: Any) -> tuple[Tensor | None, ...]:
+    *_, initial_state, _, _, _, output_d_initial_state = arguments
+    inputs = (*arguments[:6], initial_state if output_d_initial_state else None)
+    return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
 
 
 @register_fake("comba_step")

@@ -217,13 +217,6 @@ def test_packing_needs_a_batch_of_one(device):
         call(args, **packed(args, [0, 8]))
 
 
-def test_a_backward_pass_from_the_final_state_raises(device):
-    args = COMBA.sample(8, device=device)
-    _, state = call(args, initial_state=states_for(args).requires_grad_())
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        state.sum().backward()
-
-
 def test_compiles_with_every_option_for_any_number_of_sequences(device):
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
     for bounds in ([0, 5, 70], [0, 1, 64, 129]):
