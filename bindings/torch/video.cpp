@@ -38,9 +38,51 @@ std::tuple<Tensor, std::optional<Tensor>> causal_video_cache_attention(
   return {o, lse};
 }
 
+/// Returns the gradients of q, k_new and v_new, and on request those of the caches.
+std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> video_backward(
+    const Tensor& q, const Tensor& k_new, const Tensor& v_new, const Tensor& k_cache,
+    const Tensor& v_cache, const Tensor& frame_table, const Tensor& cache_frames,
+    std::int64_t frame_tokens, std::optional<double> scale, const OptionalTensor& frame_bias,
+    const Tensor& o, const Tensor& lse, const Tensor& d_o, const OptionalTensor& d_lse,
+    bool output_d_k_cache, bool output_d_v_cache) {
+  const Tensor d_q = dense_like(q);
+  const Tensor d_k_new = dense_like(k_new);
+  const Tensor d_v_new = dense_like(v_new);
+  VideoAttentionBackwardArgs args{.q = input_view("q", q),
+                                  .k_new = input_view("k_new", k_new),
+                                  .v_new = input_view("v_new", v_new),
+                                  .k_cache = input_view("k_cache", k_cache),
+                                  .v_cache = input_view("v_cache", v_cache),
+                                  .frame_table = input_view("frame_table", frame_table),
+                                  .cache_frames = input_view("cache_frames", cache_frames),
+                                  .frame_tokens = frame_tokens,
+                                  .o = input_view("o", o),
+                                  .lse = input_view("lse", lse),
+                                  .d_o = input_view("d_o", d_o),
+                                  .d_q = output_view("d_q", d_q),
+                                  .d_k_new = output_view("d_k_new", d_k_new),
+                                  .d_v_new = output_view("d_v_new", d_v_new),
+                                  .scale = scale,
+                                  .frame_bias = input_view("frame_bias", frame_bias),
+                                  .d_lse = input_view("d_lse", d_lse)};
+  OptionalTensor d_k_cache;
+  if (output_d_k_cache) {
+    d_k_cache = dense_like(k_cache);
+    args.d_k_cache = output_view("d_k_cache", *d_k_cache);
+  }
+  OptionalTensor d_v_cache;
+  if (output_d_v_cache) {
+    d_v_cache = dense_like(v_cache);
+    args.d_v_cache = output_view("d_v_cache", *d_v_cache);
+  }
+  run_in_torch(args, d_q);
+  return {d_q, d_k_new, d_v_new, d_k_cache, d_v_cache};
+}
+
 template <class Library>
 void implement(Library& library) {
   library.impl("causal_video_cache_attention", TORCH_BOX(&causal_video_cache_attention));
+  library.impl("video_backward", TORCH_BOX(&video_backward));
 }
 
 }  // namespace
@@ -50,6 +92,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
       "causal_video_cache_attention(Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache,"
       " Tensor v_cache, Tensor frame_table, Tensor cache_frames, SymInt frame_tokens,"
       " float? scale, bool return_lse, Tensor? frame_bias) -> (Tensor, Tensor?)");
+  library.def(
+      "video_backward(Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache,"
+      " Tensor frame_table, Tensor cache_frames, SymInt frame_tokens, float? scale,"
+      " Tensor? frame_bias, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse, bool output_d_k_cache,"
+      " bool output_d_v_cache) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(longwave, CPU, library) { implement(library); }

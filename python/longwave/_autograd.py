@@ -16,6 +16,12 @@ def call_forward_only(name: str, operator: Callable[..., Any], *args: Any) -> An
     return operator(*args)
 
 
+def missing_gradient(name: str, grad: Tensor, like: Tensor) -> Tensor:
+    """Stands for the gradient of `like` in a backward pass, and raises when that pass runs."""
+    missing: Tensor = _missing_gradient(name, [grad])
+    return missing.expand(like.shape)
+
+
 def _requires_grad(arg: Any) -> bool:
     return isinstance(arg, Tensor) and arg.requires_grad
 

@@ -1,5 +1,8 @@
 #include "longwave/video.h"
 
+#include <optional>
+#include <string_view>
+
 #include "runtime/checks.h"
 #include "runtime/dispatch.h"
 #include "runtime/elements.h"
@@ -10,14 +13,16 @@
 namespace longwave {
 namespace {
 
-void check_chunk(const VideoAttentionArgs& args, const Argument& q) {
+template <class Args>
+void check_chunk(const Args& args, const Argument& q) {
   q.has_shape("(B, CQ * S, NH, D)", {kAny, kAny, kAny, kAny});
   video::check_heads("q", args.q);
   Argument("k_new", args.k_new).is_like(q);
   Argument("v_new", args.v_new).is_like(q);
 }
 
-void check_pools(const VideoAttentionArgs& args, const Argument& q) {
+template <class Args>
+void check_pools(const Args& args, const Argument& q) {
   const std::int64_t batch = args.q.shape[0];
   const std::int64_t tokens = args.q.shape[1];
   const std::int64_t heads = args.q.shape[2];
@@ -43,7 +48,8 @@ void check_pools(const VideoAttentionArgs& args, const Argument& q) {
   }
 }
 
-void check_tables(const VideoAttentionArgs& args, const Argument& q) {
+template <class Args>
+void check_tables(const Args& args, const Argument& q) {
   const std::int64_t batch = args.q.shape[0];
   const Argument frame_table("frame_table", args.frame_table);
   frame_table.has_shape("(B, P)", {batch, kAny}).has_dtype(DType::kInt32).is_on_device_of(q);
@@ -59,13 +65,44 @@ void check_tables(const VideoAttentionArgs& args, const Argument& q) {
   }
 }
 
-void check_results(const VideoAttentionArgs& args, const Argument& q) {
+/// Checks what both passes take.
+template <class Args>
+void check_call(const Args& args) {
+  const Argument q("q", args.q);
+  check_chunk(args, q);
+  check_pools(args, q);
+  check_tables(args, q);
   Argument("o", args.o).is_like(q);
-  if (args.lse) {
-    Argument("lse", *args.lse)
-        .has_shape("(B, NH, CQ * S)", {args.q.shape[0], args.q.shape[2], args.q.shape[1]})
+}
+
+void check_lse(std::string_view name, const std::optional<TensorView>& lse, const TensorView& q) {
+  if (lse) {
+    Argument(name, *lse)
+        .has_shape("(B, NH, CQ * S)", {q.shape[0], q.shape[2], q.shape[1]})
         .has_dtype(DType::kFloat32)
-        .is_on_device_of(q);
+        .is_on_device_of(Argument("q", q));
+  }
+}
+
+template <class Args>
+void check_counts_and_slots(const Args& args, const Context& context) {
+  const HostCopy table(args.frame_table, context);
+  const HostCopy counts(args.cache_frames, context);
+  const std::int64_t table_width = args.frame_table.shape[1];
+  const std::int64_t slots = args.k_cache.shape[args.k_cache.rank - 4];
+
+  for (std::int64_t b = 0; b < args.q.shape[0]; ++b) {
+    const std::int32_t count = element<std::int32_t>(at(counts.view(), b));
+    if (count < 0 || count > table_width) {
+      reject(concat("cache_frames[", b, "]"), concat("a count in [0, ", table_width, "]"), count);
+    }
+    for (std::int32_t frame = 0; frame < count; ++frame) {
+      const std::int32_t slot = element<std::int32_t>(at(table.view(), b, frame));
+      if (slot < 0 || slot >= slots) {
+        reject(concat("frame_table[", b, ", ", frame, "]"), concat("a slot in [0, ", slots, ")"),
+               slot);
+      }
+    }
   }
 }
 
@@ -73,33 +110,39 @@ struct VideoAttention {
   using Args = VideoAttentionArgs;
   static constexpr auto on_cpu = video::run_on_cpu;
   static constexpr auto on_gpu = video::run_on_gpu;
+  static constexpr auto check_values = check_counts_and_slots<Args>;
 
   static void check(const Args& args) {
-    const Argument q("q", args.q);
-    check_chunk(args, q);
-    check_pools(args, q);
-    check_tables(args, q);
-    check_results(args, q);
+    check_call(args);
+    check_lse("lse", args.lse, args.q);
+  }
+};
+
+struct VideoAttentionBackward {
+  using Args = VideoAttentionBackwardArgs;
+  static constexpr auto on_cpu = video::backward_on_cpu;
+  static constexpr auto on_gpu = video::backward_on_gpu;
+  static constexpr auto check_values = check_counts_and_slots<Args>;
+
+  /// Without queries, the gradients of the caches are still zeroed.
+  static TensorView result(const Args& args) {
+    return is_empty(args.d_q) ? args.d_k_cache.value_or(args.d_v_cache.value_or(args.d_q))
+                              : args.d_q;
   }
 
-  static void check_values(const Args& args, const Context& context) {
-    const HostCopy table(args.frame_table, context);
-    const HostCopy counts(args.cache_frames, context);
-    const std::int64_t table_width = args.frame_table.shape[1];
-    const std::int64_t slots = args.k_cache.shape[args.k_cache.rank - 4];
-
-    for (std::int64_t b = 0; b < args.q.shape[0]; ++b) {
-      const std::int32_t count = element<std::int32_t>(at(counts.view(), b));
-      if (count < 0 || count > table_width) {
-        reject(concat("cache_frames[", b, "]"), concat("a count in [0, ", table_width, "]"), count);
-      }
-      for (std::int32_t frame = 0; frame < count; ++frame) {
-        const std::int32_t slot = element<std::int32_t>(at(table.view(), b, frame));
-        if (slot < 0 || slot >= slots) {
-          reject(concat("frame_table[", b, ", ", frame, "]"), concat("a slot in [0, ", slots, ")"),
-                 slot);
-        }
-      }
+  static void check(const Args& args) {
+    check_call(args);
+    check_lse("lse", args.lse, args.q);
+    check_lse("d_lse", args.d_lse, args.q);
+    Argument("d_o", args.d_o).is_like(Argument("o", args.o));
+    Argument("d_q", args.d_q).is_like(Argument("q", args.q));
+    Argument("d_k_new", args.d_k_new).is_like(Argument("k_new", args.k_new));
+    Argument("d_v_new", args.d_v_new).is_like(Argument("v_new", args.v_new));
+    if (args.d_k_cache) {
+      Argument("d_k_cache", *args.d_k_cache).is_like(Argument("k_cache", args.k_cache));
+    }
+    if (args.d_v_cache) {
+      Argument("d_v_cache", *args.d_v_cache).is_like(Argument("v_cache", args.v_cache));
     }
   }
 };
@@ -112,6 +155,14 @@ std::size_t workspace_bytes(const VideoAttentionArgs& args) {
 
 void run(const VideoAttentionArgs& args, const Context& context) {
   dispatch::run<VideoAttention>(args, context);
+}
+
+std::size_t workspace_bytes(const VideoAttentionBackwardArgs& args) {
+  return dispatch::workspace_bytes<VideoAttentionBackward>(args);
+}
+
+void run(const VideoAttentionBackwardArgs& args, const Context& context) {
+  dispatch::run<VideoAttentionBackward>(args, context);
 }
 
 }  // namespace longwave
