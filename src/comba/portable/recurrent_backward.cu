@@ -20,6 +20,7 @@
 #include "device/numeric.cuh"
 #include "device/sequences.h"
 #include "device/strided.h"
+#include "device/tile.cuh"
 #include "runtime/gpu_call.h"
 #include "runtime/views.h"
 
@@ -236,7 +237,7 @@ __device__ void add_terms(const Params& params, const Column& column, int t, con
 
 /// The whole sequence for `columns` adjacent columns, a warp each.
 __device__ void backward_columns(const Params& params, const Column& column, int columns) {
-  extern __shared__ Terms terms[];
+  auto& terms = shared_memory<Terms[kWarps]>();
   const int warp = warp_index();
   const std::int64_t floats = std::int64_t{params.stretch} * params.key_dim;
   float* checkpoints = params.workspace + (blockIdx.x * kWarps + warp) * 2 * floats;
