@@ -134,5 +134,78 @@ TEST_F(CombaTest, APositiveGateIsRefusedWhenChecksAreOn) {
               testing::HasSubstr("g[0, 1, 0]: expected a log gate in [-inf, 0], got 0.25"));
 }
 
+// The loss is the second output, q2 . (d k1 u1 + k2 u2), with d = 0.5, u1 = 2, u2 = 4 and
+// u2 = beta2 (v2 - d p2 . k1 u1). So d_u2 = 2, d_v2 = 4, and the first state has the gradient
+// d (q2 - 4 p2) = (-5.5, -13).
+class CombaBackwardTest : public CombaTest {
+ protected:
+  Floats d_o{0, 1};
+  Floats d_q = poisoned(4), d_k = poisoned(4), d_p = poisoned(4);
+  Floats d_v = poisoned(2), d_beta = poisoned(2), d_g = poisoned(2);
+  CombaBackwardArgs backward{.q = args.q,
+                             .k = args.k,
+                             .v = args.v,
+                             .p = args.p,
+                             .beta = args.beta,
+                             .g = args.g,
+                             .d_o = view_of(d_o, {1, 2, 1, 1}),
+                             .d_q = view_of(d_q, {1, 2, 1, 2}),
+                             .d_k = view_of(d_k, {1, 2, 1, 2}),
+                             .d_v = view_of(d_v, {1, 2, 1, 1}),
+                             .d_p = view_of(d_p, {1, 2, 1, 2}),
+                             .d_beta = view_of(d_beta, {1, 2, 1}),
+                             .d_g = view_of(d_g, {1, 2, 1}),
+                             .scale = args.scale};
+};
+
+TEST_F(CombaBackwardTest, ReachesEveryInput) {
+  run(backward);
+  EXPECT_THAT(d_q, is_near({0, 0, 1, 4}));
+  EXPECT_THAT(d_k, is_near({-11, -26, 4, 8}));
+  EXPECT_THAT(d_v, is_near({-2.75, 4}));
+  EXPECT_THAT(d_p, is_near({0, 0, -4, 0}));
+  EXPECT_THAT(d_beta, is_near({-22, 4}));
+  EXPECT_THAT(d_g, is_near({0, -11}));
+}
+
+TEST_F(CombaBackwardTest, AGateOfMinusInfinityAndAStepOfZeroHaveFiniteGradients) {
+  g[1] = -INFINITY;
+  beta[1] = 0;
+  run(backward);
+  EXPECT_THAT(d_k, is_near({0, 0, 0, 0}));
+  EXPECT_THAT(d_beta, is_near({0, 2 * 5}));
+  EXPECT_THAT(d_g, is_near({0, 0}));
+}
+
+TEST_F(CombaBackwardTest, AnEmptySequenceHandsItsGradientOnAndTheTailGetsZeros) {
+  Ints bounds{0, 0};
+  Floats d_final{7, 8}, d_initial = poisoned(2);
+  backward.cu_seqlens = view_of(bounds, {2});
+  backward.d_final_state = view_of(d_final, {1, 1, 2, 1});
+  backward.d_initial_state = view_of(d_initial, {1, 1, 2, 1});
+  run(backward);
+  EXPECT_EQ(d_initial, d_final);
+  for (const Floats& gradient : {d_q, d_k, d_v, d_p, d_beta, d_g}) {
+    EXPECT_THAT(gradient, testing::Each(0));
+  }
+}
+
+TEST_F(CombaBackwardTest, RefusalsNameTheArgument) {
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.d_p.reset(); }),
+            "d_p: expected a tensor with p, got none");
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.p.reset(); }),
+            "d_p: expected none without p, got a tensor");
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.d_g.shape[1] = 1; }),
+            "d_g: expected the shape of g, (1, 2, 1), got (1, 1, 1)");
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.d_o.device = 1; }),
+            "d_o: expected the device of v, cpu, got cuda:1");
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.d_initial_state = a.d_q; }),
+            "d_initial_state: expected shape (N, HV, K, V) = (1, 1, 2, 1), got (1, 2, 1, 2)");
+  Ints bounds{0, 3};
+  backward.cu_seqlens = view_of(bounds, {2});
+  EXPECT_THAT(refusal_of([&] { run(backward); }), testing::StartsWith("cu_seqlens"));
+  EXPECT_THAT(d_q, testing::Each(testing::IsNan()));
+}
+
 }  // namespace
 }  // namespace longwave

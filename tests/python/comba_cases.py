@@ -33,6 +33,14 @@ def states_for(args, count=None):
     return random.normal(batch if count is None else count, heads, args.k.shape[3], value_dim)
 
 
+def packed(args, bounds, index_type=torch.int32):
+    """The options for sequences with these bounds, each from a state of its own."""
+    return {
+        "cu_seqlens": torch.tensor(bounds, dtype=index_type, device=args.q.device),
+        "initial_state": states_for(args, len(bounds) - 1),
+    }
+
+
 def assert_states_accurate(got, want, limit):
     assert got.dtype == torch.float32
     assert_accurate(got.transpose(1, 2), want.transpose(1, 2), limit)

@@ -10,6 +10,7 @@ from comba_cases import (
     every_dtype,
     every_read,
     expect,
+    packed,
     states_for,
 )
 from operators import COMBA, mapped, tensors
@@ -20,14 +21,6 @@ from reference.comba import by_chunk, by_token
 import longwave
 
 KEYS = ["q", "k", "p"]
-
-
-def packed(args, bounds, index_type=torch.int32):
-    """The options for sequences with these bounds, each from a state of its own."""
-    return {
-        "cu_seqlens": torch.tensor(bounds, dtype=index_type, device=args.q.device),
-        "initial_state": states_for(args, len(bounds) - 1),
-    }
 
 
 @every_read
