@@ -28,7 +28,7 @@ function(add_kernels target architectures)
 endfunction()
 
 # Kernels on device/products.cuh serve both back ends.
-set(for_both src/based/scan/*.cu)
+set(for_both src/based/scan/*.cu src/comba/chunked/*.cu)
 add_kernels(longwave_sm90 90a-real src/*/sm90/*.cu ${for_both})
 target_compile_definitions(longwave_sm90 PRIVATE LONGWAVE_SM90)
 add_kernels(longwave_portable "${CMAKE_CUDA_ARCHITECTURES}"

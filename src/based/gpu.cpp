@@ -38,23 +38,15 @@ void launch_scan_for_device(const Args& args, GpuCall& call) {
 }
 
 /// Rows of V + 1 floats are seldom aligned, and need not be: only dense.
-void make_dense(std::optional<TensorView>& states, GpuCall& call) {
+template <class View>
+void make_dense(std::optional<View>& states, GpuCall& call) {
   if (states && states->strides[3] != 1) {
-    states = call.aligned_input(*states);
-  }
-}
-
-void make_dense(std::optional<MutableTensorView>& states, GpuCall& call) {
-  if (states && states->strides[3] != 1) {
-    states = call.aligned_output(*states);
+    call.align(states);
   }
 }
 
 void forward(BasedArgs args, GpuCall& call) {
-  for (TensorView* input : {&args.q, &args.k, &args.v}) {
-    *input = call.aligned_input(*input);
-  }
-  args.o = call.aligned_output(args.o);
+  call.align(args.q, args.k, args.v, args.o);
   make_dense(args.initial_state, call);
   make_dense(args.final_state, call);
 
@@ -76,13 +68,7 @@ void forward(BasedArgs args, GpuCall& call) {
 }
 
 void backward(BasedBackwardArgs args, GpuCall& call) {
-  for (TensorView* input : {&args.q, &args.k, &args.v, &args.o, &args.d_o}) {
-    *input = call.aligned_input(*input);
-  }
-  const auto gradients = {&args.d_q, &args.d_k, &args.d_v};
-  for (MutableTensorView* gradient : gradients) {
-    *gradient = call.aligned_output(*gradient);
-  }
+  call.align(args.q, args.k, args.v, args.o, args.d_o, args.d_q, args.d_k, args.d_v);
   make_dense(args.initial_state, call);
   make_dense(args.d_final_state, call);
   make_dense(args.d_initial_state, call);
@@ -102,8 +88,8 @@ void backward(BasedBackwardArgs args, GpuCall& call) {
     }
   }
   if (args.cu_seqlens) {
-    for (const MutableTensorView* gradient : gradients) {
-      launch_zero_tail(*gradient, *args.cu_seqlens, call);
+    for (const MutableTensorView& gradient : {args.d_q, args.d_k, args.d_v}) {
+      launch_zero_tail(gradient, *args.cu_seqlens, call);
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "device/sequences.h"
+#include "device/groups.h"
 #include "device/strided.h"
 
 namespace longwave::based {
@@ -62,43 +62,10 @@ constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const
   return static_cast<int>(best) * kChunk;
 }
 
-struct Group {
-  int sequence;
-  int index;  ///< in its sequence, which may have fewer groups than that
-};
-
-/// Numbers groups and their summaries without a table, by leaving gaps between packed sequences.
-struct Groups {
-  device::Sequences sequences;
-  int tokens;  ///< of each but a sequence's last
-
-  /// An empty sequence has one, which hands its state on.
-  [[nodiscard]] constexpr int count(int length) const {
-    return std::max(length - 1, 0) / tokens + 1;
-  }
-
+/// Groups with the moments of each.
+struct SummedGroups : device::Groups {
   /// Up to four groups read all the summaries before theirs sooner than a kernel could scan them.
   [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 4; }
-
-  [[nodiscard]] constexpr int numbers() const {
-    return sequences.packed() ? sequences.tokens / tokens + sequences.count
-                              : sequences.count * count(sequences.tokens);
-  }
-
-  constexpr Group operator[](int number) const {
-    if (!sequences.packed()) {
-      return {number % sequences.count, number / sequences.count};
-    }
-    const auto first_number = [&](int sequence) {
-      return sequences[sequence].first / tokens + sequence;
-    };
-    int low = 0;
-    for (int high = sequences.count; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (first_number(middle) <= number ? low : high) = middle;
-    }
-    return {low, std::max(number - first_number(low), 0)};
-  }
 
   /// Every group but a sequence's last has a summary.
   [[nodiscard]] constexpr int summaries() const {

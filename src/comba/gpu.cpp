@@ -1,42 +1,69 @@
+#include <optional>
+
 #include "comba/backends.h"
+#include "comba/chunked/launch.h"
 #include "comba/portable/recurrent.h"
-#include "comba/sm90/launch.h"
 #include "runtime/gpu_call.h"
 #include "runtime/zero_tail.h"
 
 namespace longwave::comba {
 namespace {
 
-CombaArgs with_aligned_rows(CombaArgs args, GpuCall& call) {
-  args.q = call.aligned_input(args.q);
-  args.k = call.aligned_input(args.k);
-  args.v = call.aligned_input(args.v);
-  args.o = call.aligned_output(args.o);
-  if (args.p) {
-    args.p = call.aligned_input(*args.p);
+template <class Args>
+bool has_sequences(const Args& args) {
+  return !args.cu_seqlens || args.cu_seqlens->shape[0] > 1;
+}
+
+template <class Args>
+bool is_chunked(const Args& args) {
+  return args.v.dtype != DType::kFloat32 && args.v.shape[1] > 0;
+}
+
+template <class Args>
+void launch_chunked_for_device(const Args& args, GpuCall& call) {
+  if (call.device().hopper) {
+    launch_chunked<Backend::kSm90>(args, call);
+  } else {
+    launch_chunked<Backend::kPortable>(args, call);
   }
-  if (args.initial_state) {
-    args.initial_state = call.aligned_input(*args.initial_state);
+}
+
+void forward(CombaArgs args, GpuCall& call) {
+  call.align(args.q, args.k, args.v, args.p, args.initial_state, args.o, args.final_state);
+  if (args.cu_seqlens) {
+    launch_zero_tail(args.o, *args.cu_seqlens, call);
   }
-  if (args.final_state) {
-    args.final_state = call.aligned_output(*args.final_state);
+  if (has_sequences(args) && is_chunked(args)) {
+    launch_chunked_for_device(args, call);
+  } else if (has_sequences(args)) {
+    launch_recurrent(args, std::nullopt, call);
   }
-  return args;
+}
+
+void backward(CombaBackwardArgs args, GpuCall& call) {
+  call.align(args.q, args.k, args.v, args.p, args.d_o, args.initial_state, args.d_final_state);
+  call.align(args.d_q, args.d_k, args.d_v, args.d_p, args.d_initial_state);
+  if (args.cu_seqlens) {
+    for (const MutableTensorView& gradient :
+         {args.d_q, args.d_k, args.d_v, args.d_beta, args.d_g}) {
+      launch_zero_tail(gradient, *args.cu_seqlens, call);
+    }
+    if (args.d_p) {
+      launch_zero_tail(*args.d_p, *args.cu_seqlens, call);
+    }
+  }
+  if (has_sequences(args) && is_chunked(args)) {
+    launch_chunked_for_device(args, call);
+  } else if (has_sequences(args)) {
+    launch_recurrent(args, call);
+  }
 }
 
 }  // namespace
 
-void run_on_gpu(const CombaArgs& args, GpuCall& call) {
-  const CombaArgs aligned = with_aligned_rows(args, call);
-  if (args.cu_seqlens) {
-    launch_zero_tail(aligned.o, *args.cu_seqlens, call);
-  }
-  if (call.device().hopper && args.v.dtype != DType::kFloat32 && args.v.shape[1] > 0) {
-    sm90::launch(aligned, call);
-  } else {
-    launch_recurrent(aligned, std::nullopt, call);
-  }
-}
+void run_on_gpu(const CombaArgs& args, GpuCall& call) { forward(args, call); }
+
+void backward_on_gpu(const CombaBackwardArgs& args, GpuCall& call) { backward(args, call); }
 
 void step_on_gpu(const CombaStepArgs& args, GpuCall& call) {
   launch_recurrent(as_call(args), args.state_indices, call);

@@ -106,6 +106,20 @@ __device__ inline Accumulator operator*(const Accumulator& block, const Factor& 
   }
 }
 
+__device__ inline Accumulator operator+(const Accumulator& a, const Accumulator& b) {
+  return generate([&](int e) { return a[e] + b[e]; });
+}
+
+/// Over the lane's eight elements.
+__device__ inline float lane_dot(const Accumulator& a, const Accumulator& b) {
+  float sum = 0;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    sum += a[e] * b[e];
+  }
+  return sum;
+}
+
 template <int Blocks, class Factor>
 __device__ inline void scale(Accumulator (&blocks)[Blocks], const Factor& factor) {
 #pragma unroll
@@ -125,6 +139,34 @@ __device__ inline void round_to(Fragment (&to)[Blocks], const Accumulator (&from
 #pragma unroll
   for (int i = 0; i < Blocks; ++i) {
     to[i] = round_to<T>(from[i]);
+  }
+}
+
+/// `blocks[index]`, without an index into registers.
+__device__ inline Accumulator choose(const Accumulator (&blocks)[4], int index) {
+  return generate([&](int e) {
+    const float low = index % 2 == 0 ? blocks[0].x[e] : blocks[1].x[e];
+    const float high = index % 2 == 0 ? blocks[2].x[e] : blocks[3].x[e];
+    return index < 2 ? low : high;
+  });
+}
+
+/// Multiplies each column by its entry of a vector in shared memory.
+template <int Blocks>
+__device__ inline void scale_columns(Accumulator (&blocks)[Blocks], const float* factors) {
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    blocks[i] = blocks[i] * ColumnValues::load(factors + kBlock * i);
+  }
+}
+
+/// The same, but into a rounded copy.
+template <class T, int Blocks>
+__device__ inline void round_columns(Fragment (&to)[Blocks], const Accumulator (&from)[Blocks],
+                                     const float* factors) {
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    to[i] = round_to<T>(from[i] * ColumnValues::load(factors + kBlock * i));
   }
 }
 

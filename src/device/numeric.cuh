@@ -102,16 +102,23 @@ __device__ inline int warp_index() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpThreads), 0);
 }
 
-/// Reductions over the four lanes that hold one row of a fragment.
+/// Over the four lanes that hold one row of a fragment.
 __device__ inline float row_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
 
-__device__ inline float row_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
+/// Over each `Lanes` adjacent lanes.
+template <int Lanes = kWarpThreads>
+__device__ inline float sum_over_lanes(float x) {
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2) {
+    x += __shfl_xor_sync(kAllLanes, x, distance);
+  }
+  return x;
 }
+
+__device__ inline float row_sum(float x) { return sum_over_lanes<4>(x); }
 
 /// The warp's largest `magnitude`, none of which is negative: such floats order as their bits do.
 __device__ inline float warp_max(float magnitude) {

@@ -50,12 +50,6 @@ cudaFuncAttributes prepare_kernel(const void* kernel, int device) {
   return attributes;
 }
 
-MutableTensorView allocate_aligned_like(const TensorView& model, GpuCall& call) {
-  PaddedLayout layout(model);
-  layout.view.data = call.allocate<std::byte>(layout.bytes);
-  return layout.view;
-}
-
 }  // namespace
 
 GpuCall::GpuCall(int device)
@@ -94,11 +88,17 @@ void* GpuCall::allocate_bytes(std::size_t bytes) {
   return reinterpret_cast<void*>(round_up(start, kWorkspaceAlignment) + offset);
 }
 
+MutableTensorView GpuCall::allocate_like(const TensorView& model) {
+  PaddedLayout layout(model);
+  layout.view.data = allocate<std::byte>(layout.bytes);
+  return layout.view;
+}
+
 TensorView GpuCall::aligned_input(const TensorView& view) {
   if (is_empty(view) || has_aligned_rows(view)) {
     return view;
   }
-  const MutableTensorView copy = allocate_aligned_like(view, *this);
+  const MutableTensorView copy = allocate_like(view);
   launch_strided_copy(view, copy, *this);
   return copy;
 }
@@ -107,7 +107,7 @@ MutableTensorView GpuCall::aligned_output(const MutableTensorView& view) {
   if (is_empty(view) || has_aligned_rows(view)) {
     return view;
   }
-  const MutableTensorView stand_in = allocate_aligned_like(view, *this);
+  const MutableTensorView stand_in = allocate_like(view);
   pending_copies_.emplace_back(stand_in, view);
   return stand_in;
 }

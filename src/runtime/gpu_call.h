@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -52,6 +53,9 @@ class GpuCall {
     return static_cast<T*>(allocate_bytes(count * sizeof(T)));
   }
 
+  /// Workspace for a tensor of the shape and dtype of `model`, with aligned rows.
+  MutableTensorView allocate_like(const TensorView& model);
+
   /// `view` itself if its last axis is dense and its address and its other strides are positive
   /// multiples of 16 bytes (axes of length 1 aside); otherwise such a copy in the workspace.
   TensorView aligned_input(const TensorView& view);
@@ -59,12 +63,27 @@ class GpuCall {
   MutableTensorView aligned_output(const MutableTensorView& view);
   void finish();
 
+  /// Replaces each view by what one of the two returns for it.
+  template <class... Views>
+  void align(Views&... views) {
+    (align_one(views), ...);
+  }
+
   template <class Params>
   void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params) {
     launch_untyped(reinterpret_cast<const void*>(kernel), shape, &params);
   }
 
  private:
+  void align_one(TensorView& view) { view = aligned_input(view); }
+  void align_one(MutableTensorView& view) { view = aligned_output(view); }
+  template <class View>
+  void align_one(std::optional<View>& view) {
+    if (view) {
+      align_one(*view);
+    }
+  }
+
   void* allocate_bytes(std::size_t bytes);
   void launch_untyped(const void* kernel, const LaunchShape& shape, const void* params);
 

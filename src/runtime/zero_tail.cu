@@ -56,13 +56,14 @@ void launch_zero_tail(const MutableTensorView& target, const TensorView& cu_seql
   }
   const auto bytes = static_cast<std::int64_t>(element_bytes(target.dtype));
   const int blocks = call.device().multiprocessors * kBlocksPerMultiprocessor;
-  call.launch(zero_tail, {.grid = dim3(blocks), .threads = kThreads},
-              ZeroParams{.sequences = {target, cu_seqlens},
-                         .data = static_cast<std::byte*>(target.data),
-                         .token_bytes = target.strides[1] * bytes,
-                         .head_bytes = target.strides[2] * bytes,
-                         .heads = target.shape[2],
-                         .row_bytes = static_cast<int>(target.shape[3] * bytes)});
+  call.launch(
+      zero_tail, {.grid = dim3(blocks), .threads = kThreads},
+      ZeroParams{.sequences = {target, cu_seqlens},
+                 .data = static_cast<std::byte*>(target.data),
+                 .token_bytes = target.strides[1] * bytes,
+                 .head_bytes = target.strides[2] * bytes,
+                 .heads = target.shape[2],
+                 .row_bytes = static_cast<int>((target.rank == 4 ? target.shape[3] : 1) * bytes)});
 }
 
 }  // namespace longwave

@@ -13,14 +13,15 @@ namespace longwave::based {
 namespace {
 
 /// Every group has one number, and every group but a sequence's last has a summary of its own.
-void expect_numbered_once(const Groups& groups) {
+void expect_numbered_once(const SummedGroups& groups) {
   std::set<std::pair<int, int>> found;
   std::vector<int> summaries(groups.summaries());
   for (int number = 0; number < groups.numbers(); ++number) {
-    const Group group = groups[number];
+    const device::Group group = groups[number];
     const device::Span span = groups.sequences[group.sequence];
     if (group.index < groups.count(span.length)) {
       ASSERT_TRUE(found.emplace(group.sequence, group.index).second);
+      ASSERT_EQ(groups.first_number(group.sequence) + group.index * groups.number_step(), number);
     }
     if (group.index < groups.count(span.length) - 1) {
       ASSERT_EQ(++summaries.at(groups.first_summary(span) + group.index), 1);
@@ -36,7 +37,7 @@ void expect_numbered_once(const Groups& groups) {
 TEST(BasedGroups, OfDenseRowsAreNumberedOnce) {
   for (const int tokens : {1, 128, 129, 1000}) {
     const auto v = TensorView::dense(nullptr, DType::kBFloat16, kCpu, {3, tokens});
-    expect_numbered_once({device::Sequences(v, std::nullopt), 128});
+    expect_numbered_once({{device::Sequences(v, std::nullopt), 128}});
   }
 }
 
@@ -51,7 +52,7 @@ TEST(BasedGroups, OfPackedSequencesAreNumberedOnce) {
     std::ranges::sort(bounds);
     const auto cu_seqlens =
         TensorView::dense(bounds.data(), DType::kInt32, kCpu, {std::ssize(bounds)});
-    expect_numbered_once({device::Sequences(v, cu_seqlens), 1 + trial % 12});
+    expect_numbered_once({{device::Sequences(v, cu_seqlens), 1 + trial % 12}});
   }
 }
 

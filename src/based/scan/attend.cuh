@@ -100,11 +100,7 @@ class Attend {
     const std::int64_t step = work.step(params_.values_out.strides[1]);
     T* result =
         work.template rows<T>(params_.values_out, chunk) + top_ * step + work.slice * kSlice;
-    if (work.values == kSlice) {
-      store_lines(sums_.values, staging.values, result, step, rows);
-    } else {
-      store_rows(sums_.values, result, step, rows, work.values);
-    }
+    store_rows(sums_.values, staging.values, result, step, rows, work.values);
   }
 
  private:

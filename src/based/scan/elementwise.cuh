@@ -35,25 +35,6 @@ struct ForwardResults {
   Strided denominators;
 };
 
-/// Over the next eight elements, or the `count` that are left.
-template <class T>
-__device__ float dot_of_eight(const T* a, const T* b, int count) {
-  float dot = 0;
-  if (count < 8) {
-    for (int i = 0; i < count; ++i) {
-      dot += static_cast<float>(a[i]) * static_cast<float>(b[i]);
-    }
-    return dot;
-  }
-  const uint4 x = *reinterpret_cast<const uint4*>(a);
-  const uint4 y = *reinterpret_cast<const uint4*>(b);
-  const Accumulator products = widen<T>({x.x, x.y, x.z, x.w}) * widen<T>({y.x, y.y, y.z, y.w});
-  for (const float product : products.x) {
-    dot += product;
-  }
-  return dot;
-}
-
 /// Writes what TokenFactors holds.
 template <Backend, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads)
@@ -75,9 +56,9 @@ __global__ void __launch_bounds__(kTokenwiseThreads)
       params.use_norm ? *results.denominators.at<float>(at.batch, at.token, at.head) : 1;
   for (int slice = 0; slice < params.slices; ++slice) {
     const int column = kSlice * slice + 8 * at.lane;
-    const float dot =
-        params.use_norm ? dot_of_eight(o + column, d_o + column, params.value_dim - column) : 0;
-    write(-row_sum(dot + __shfl_xor_sync(kAllLanes, dot, 4)));
+    const int count = params.use_norm ? params.value_dim - column : 0;
+    write(-sum_over_lanes<kTokenLanes>(
+        lane_dot(load_up_to_eight(o + column, count), load_up_to_eight(d_o + column, count))));
   }
   write(1 / denominator);
 }

@@ -35,9 +35,9 @@ Params plan(const Args& args, const Passes& passes, std::int64_t other_bytes, Gp
   const std::int64_t slices = ceil_div(value_dim, kSlice);
   const std::int64_t room = passes.summaries * workspace_limit(args.k, args.v) - other_bytes;
   const std::int64_t most_summaries = std::max<std::int64_t>(room - kSpareBytes, 0) / kSummaryBytes;
-  const Groups groups{Sequences(args.v, args.cu_seqlens),
-                      choose_group_tokens(batch * heads * slices, length, passes,
-                                          call.device().multiprocessors, most_summaries)};
+  const SummedGroups groups{{Sequences(args.v, args.cu_seqlens),
+                             choose_group_tokens(batch * heads * slices, length, passes,
+                                                 call.device().multiprocessors, most_summaries)}};
   Params params{};
   params.directions[0] = {Strided(args.k), Strided(args.v), strided(args.initial_state), {}, {}};
   params.directions[1].keys = Strided(args.q);
@@ -57,7 +57,7 @@ Params plan(const Args& args, const Passes& passes, std::int64_t other_bytes, Gp
 /// Launches what comes before a replay, if there are groups to sum over.
 template <class T>
 void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call) {
-  const Groups& groups = params.groups;
+  const SummedGroups& groups = params.groups;
   if (groups.summaries() > 0) {
     // Dense sequences' last groups have the last numbers.
     const int numbers = groups.sequences.packed() ? groups.numbers() : groups.summaries();

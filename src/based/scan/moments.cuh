@@ -24,8 +24,7 @@ class Moments {
       const ParkedMoments::Rows& rows = parked.blocks[block];
 #pragma unroll
       for (int i = 0; i < kSliceBlocks; ++i) {
-        const Accumulator more = rows.values[i].load();
-        sums.values[i] = generate([&](int e) { return sums.values[i][e] + more[e]; });
+        sums.values[i] = sums.values[i] + rows.values[i].load();
       }
       const float2 totals = rows.totals[row_of(0)];
       sums.totals[0] += totals.x;

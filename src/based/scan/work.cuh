@@ -37,9 +37,9 @@ struct Params {
   MutableStrided values_out;    ///< o or d_v
   MutableStrided keys_out[2];   ///< (B, T, scans, K): each slice's part of d_q and d_k
   MutableStrided denominators;  ///< may be null
-  ParkedMoments* summaries;     ///< (Groups::summaries, directions, heads, slices)
+  ParkedMoments* summaries;     ///< (summaries, directions, heads, slices)
   float* token_factors;  ///< (slices + 1, B, heads, T): each slice's offsets, then the weights
-  Groups groups;
+  SummedGroups groups;
   int batch;
   int heads;
   int key_dim;

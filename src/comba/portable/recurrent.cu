@@ -13,7 +13,7 @@
 #include <type_traits>
 
 #include "comba/backends.h"
-#include "comba/gates.cuh"
+#include "comba/chunked/gates.cuh"
 #include "comba/portable/recurrent.h"
 #include "comba/states.h"
 #include "device/numeric.cuh"

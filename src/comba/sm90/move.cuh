@@ -26,7 +26,7 @@ __device__ void load_keys(const Params& params, Shared<C>& shared, const Work& w
       if (params.has_p) {
         move(slot.p, params.p);
       }
-      if constexpr (C::kOutputs) {
+      if constexpr (C::kQueries) {
         move(slot.q, params.q);
       }
     };
@@ -38,7 +38,7 @@ __device__ void load_keys(const Params& params, Shared<C>& shared, const Work& w
           [&](auto& tile, const CUtensorMap& map) { prefetch_tile(tile, map, origin); });
     }
     shared.keys.wait_free(chunk);
-    filled.arrive_and_expect((1 + params.has_p + C::kOutputs) * sizeof(slot.k));
+    filled.arrive_and_expect((1 + params.has_p + C::kQueries) * sizeof(slot.k));
     for_each_tensor(
         [&](auto& tile, const CUtensorMap& map) { load_tile(tile, map, origin, filled); });
   }
@@ -59,7 +59,7 @@ __device__ void move_values(const Params& params, Shared<C>& shared, const Work&
       prefetch_tile(slot[group], params.v, origin(chunk, group));
     }
     shared.values.wait_free(chunk);
-    if (C::kOutputs && chunk >= C::kValueStages) {
+    if (has_results(C::kPass) && chunk >= C::kValueStages) {
       for (int group = 0; group < C::kRecurring; ++group) {
         store_tile(slot[group], params.o, origin(chunk - C::kValueStages, group));
       }
@@ -95,11 +95,12 @@ __device__ void load_premixed(Shared<C>& shared, const Work& work) {
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
     const unsigned slot = shared.mixers.slot(chunk);
     Barrier& filled = shared.mixers.filled(chunk);
-    prefetch(work.premixed[chunk]);
+    const Premixed& premixed = work.premixed[work.chunk_at(chunk)];
+    prefetch(premixed);
     shared.mixers.wait_free(chunk);
     filled.arrive_and_expect(sizeof(shared.mixer_slots[0]) + sizeof(StateFactors));
-    start_load(shared.factor_slots[slot], &work.premixed[chunk].factors, filled);
-    start_load(shared.mixer_slots[slot], &work.premixed[chunk].mixers, filled);
+    start_load(shared.factor_slots[slot], &premixed.factors, filled);
+    start_load(shared.mixer_slots[slot], &premixed.mixers, filled);
   }
 }
 

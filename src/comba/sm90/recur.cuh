@@ -1,28 +1,11 @@
 // The warpgroups that carry the state. Their rows are value columns, 16 a warp.
 #pragma once
 
+#include "comba/chunked/held_state.cuh"
 #include "comba/sm90/layout.cuh"
 #include "device/sm80/mma.cuh"
 
 namespace longwave::comba::sm90 {
-
-/// Calls `visit(in registers, in matrix)` for those elements of the warp's state that exist.
-template <int Blocks, class Visit>
-__device__ void for_each_element(Accumulator (&state)[Blocks], const Timeline& timeline,
-                                 int first_column, const StateMatrix& matrix, Visit visit) {
-#pragma unroll
-  for (int e = 0; e < 8; ++e) {
-    const int column = first_column + row_of(e);
-    const int keys = column < timeline.value_dim ? timeline.key_dim - column_of(e) : 0;
-    float* element = &matrix(column_of(e), column);
-#pragma unroll
-    for (int i = 0; i < Blocks; ++i, element += kBlock * matrix.key_stride) {
-      if (kBlock * i < keys) {
-        visit(state[i].x[e], *element);
-      }
-    }
-  }
-}
 
 /// Keeps ptxas from starting what follows any earlier, for which it lacks the registers. It
 /// reorders freely, but not across a wait for a barrier; this one is over at once.
@@ -31,12 +14,13 @@ __device__ void keep_order(Shared<C>& shared, unsigned chunk) {
   shared.keys.wait_filled(chunk);
 }
 
-/// Starts P S into `reads` and then Q S into `output`. A state of 256 keys is rounded in parts.
-template <class C>
+/// Starts P S (in reverse K dS) into `reads`, and for outputs Q S into `output`. A state of 256
+/// keys is rounded in parts, each of which `keep` sees.
+template <class C, class Keep>
 __device__ void start_reading(const Params& params, Shared<C>& shared, unsigned chunk,
                               const Accumulator (&state)[C::kKeyDim / kBlock],
                               Accumulator (&reads)[kChunkBlocks],
-                              Accumulator (&output)[kChunkBlocks]) {
+                              Accumulator (&output)[kChunkBlocks], Keep keep) {
   const auto& keys = shared.key_slots[shared.keys.slot(chunk)];
   constexpr int kPart = C::kKeyDim < 256 ? C::kKeyDim : 128 / C::kRecurring;
   const auto start = [&]<Sums Mode>(int first_key) {
@@ -45,37 +29,56 @@ __device__ void start_reading(const Params& params, Shared<C>& shared, unsigned 
     for (int i = 0; i < kPart / kBlock; ++i) {
       rounded[i] = round_to<typename C::T>(state[first_key / kBlock + i]);
     }
-    start_abt<Mode>(reads, rounded, keys.read_keys(params), 0, first_key);
-    if constexpr (C::kOutputs) {
+    keep(rounded, first_key);
+    start_abt<Mode>(reads, rounded, C::kPass == Pass::kReverse ? keys.k : keys.read_keys(params), 0,
+                    first_key);
+    if constexpr (C::kPass == Pass::kOutput) {
       start_abt<Mode>(output, rounded, keys.q, 0, first_key);
     }
   };
   start.template operator()<Sums::kReplace>(0);
 #pragma unroll
   for (int first_key = kPart; first_key < C::kKeyDim; first_key += kPart) {
-    wait_for_products<0>(reads, output);
+    if constexpr (C::kPass == Pass::kOutput) {
+      wait_for_products<0>(reads, output);
+    } else {
+      wait_for_products<0>(reads);
+    }
     keep_order(shared, chunk);
     start.template operator()<Sums::kAdd>(first_key);
   }
 }
 
+/// Puts the warp's results in the place of its values, for the moving thread to store.
 template <class C>
+__device__ void hand_over(Shared<C>& shared, unsigned chunk, int group, int column,
+                          const Accumulator (&results)[kChunkBlocks]) {
+  auto& values = shared.value_slots[shared.values.slot(chunk)][group];
+#pragma unroll
+  for (int j = 0; j < kChunkBlocks && has_results(C::kPass); ++j) {
+    store_transposed(values, kBlock * j, column, round_to<typename C::T>(results[j]));
+  }
+  fence_for_async_units();
+  shared.values.drained(chunk).arrive();
+}
+
+template <class C, class Keep>
 __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned chunk, int group,
-                            int column, Accumulator (&state)[C::kKeyDim / kBlock]) {
+                            int column, Accumulator (&state)[C::kKeyDim / kBlock], Keep keep) {
   using T = typename C::T;
   const auto& keys = shared.key_slots[shared.keys.slot(chunk)];
   const auto& mixers = shared.mixer_slots[shared.mixers.slot(chunk)];
   const StateFactors& factors = shared.factor_slots[shared.mixers.slot(chunk)];
-  auto& values = shared.value_slots[shared.values.slot(chunk)][group];
+  const auto& values = shared.value_slots[shared.values.slot(chunk)][group];
 
   Accumulator update[kChunkBlocks];  // first P S, then the residual, then U
   Accumulator output[kChunkBlocks];
   shared.keys.wait_filled(chunk);
-  start_reading(params, shared, chunk, state, update, output);
+  start_reading(params, shared, chunk, state, update, output, keep);
 
   // Where registers allow, what a step needs from shared memory is loaded before its wait.
   constexpr bool kShortOfRegisters = C::kRecurRegisters < 3 * C::kKeyDim / 4 + 128;
-  constexpr int kOutputProducts = C::kOutputs ? 1 : 0;
+  constexpr int kOutputProducts = C::kQueries ? 1 : 0;
   ColumnValues column_factors[kChunkBlocks];
   Fragment v[kChunkBlocks];
   const auto load_values = [&](int j) {
@@ -111,7 +114,7 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
   start_abt<Sums::kReplace>(update, rounded, mixers.t);
   scale(state, decay);
 
-  if constexpr (C::kOutputs) {
+  if constexpr (C::kQueries) {
     load_columns(column_factors, factors.query);
     wait_for_products<1>(output);
 #pragma unroll
@@ -121,7 +124,7 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
   }
   load_columns(column_factors, factors.write);
   wait_for_products<0>(update);
-  if constexpr (C::kOutputs) {
+  if constexpr (C::kQueries) {
     round_to<T>(rounded, update);
     start_abt<Sums::kAdd>(output, rounded, mixers.a);
   }
@@ -132,49 +135,76 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
   }
   start_ab<Sums::kAdd>(state, written, keys.k);
 
-  wait_for_products<1>(output);
-  shared.mixers.drained(chunk).arrive();
-  if constexpr (C::kOutputs) {
-#pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
-      store_transposed(values, kBlock * j, column, round_to<T>(output[j]));
-    }
+  if constexpr (C::kQueries) {
+    wait_for_products<1>(output);
   }
-  fence_for_async_units();
-  shared.values.drained(chunk).arrive();
+  shared.mixers.drained(chunk).arrive();
+  hand_over(shared, chunk, group, column, C::kQueries ? output : update);
+  wait_for_products<0>(state);
+  shared.keys.drained(chunk).arrive();
+}
+
+/// Takes the gradient of the state from the end of a chunk to its start.
+template <class C, class Keep>
+__device__ void reverse_chunk(const Params& params, Shared<C>& shared, unsigned chunk, int column,
+                              Accumulator (&state)[C::kKeyDim / kBlock], Keep keep) {
+  using T = typename C::T;
+  const auto& keys = shared.key_slots[shared.keys.slot(chunk)];
+  const auto& mixers = shared.mixer_slots[shared.mixers.slot(chunk)];
+  const StateFactors& factors = shared.factor_slots[shared.mixers.slot(chunk)];
+
+  Accumulator update[kChunkBlocks];  // first K dS, then the gradient of U from outside, then C Z
+  shared.keys.wait_filled(chunk);
+  start_reading(params, shared, chunk, state, update, update, keep);
+  shared.mixers.wait_filled(chunk);
+  shared.values.wait_filled(chunk);
+  Fragment d_o[kChunkBlocks];
+  Fragment queried[kChunkBlocks];
+#pragma unroll
+  for (int j = 0; j < kChunkBlocks; ++j) {
+    d_o[j] = load_transposed(shared.value_slots[shared.values.slot(chunk)][0], kBlock * j, column);
+    queried[j] = round_to<T>(widen<T>(d_o[j]) * ColumnValues::load(factors.query + kBlock * j));
+  }
+  wait_for_products<0>(update);
+  scale_columns(update, factors.write);
+  start_ab<Sums::kAdd>(update, d_o, mixers.a);
+  scale(state, factors.decay);
+
+  wait_for_products<0>(update);
+  Fragment rounded[kChunkBlocks];
+  round_to<T>(rounded, update);
+  start_ab<Sums::kReplace>(update, rounded, mixers.t);
+  start_ab<Sums::kAdd>(state, queried, keys.q);
+
+  wait_for_products<1>(update);
+  Fragment erased[kChunkBlocks];
+  round_columns<T>(erased, update, factors.read);
+  start_ab<Sums::kAdd>(state, erased, keys.read_keys(params));
+  shared.mixers.drained(chunk).arrive();
+  hand_over(shared, chunk, 0, column, update);
   wait_for_products<0>(state);
   shared.keys.drained(chunk).arrive();
 }
 
 template <class C>
-__device__ void recur(const Params& params, Shared<C>& shared, const Work& work, int group,
-                      int warp) {
-  const Timeline& timeline = params.timeline;
+__device__ __forceinline__ void recur(const Params& params, Shared<C>& shared, const Work& work,
+                                      int group, int warp) {
   const int first_column = work.first_column + group * kWarpgroupRows + warp * kBlock;
   Accumulator state[C::kKeyDim / kBlock] = {};
-  if (first_column < 0) {
-#pragma unroll
-    for (int i = 0; i < C::kKeyDim / kBlock; ++i) {
-      state[i] = identity() * (kBlock * i == first_column + C::kKeyDim ? 1.0F : 0.0F);
-    }
-  } else if (const StateMatrix start = timeline.start_of(work.segment, work.head);
-             start.data != nullptr && (C::kOutputs || work.segment.from_cut < 0)) {
-    for_each_element(state, timeline, first_column, start,
-                     [](float& x, float stored) { x = stored; });
-  }
-
+  load_state<C::kPass>(state, params, work, first_column);
+  const SnapshotWriter<takes_snapshots(C::kPass)> snapshots(params.snapshots, work.segment.sequence,
+                                                            work.head, first_column);
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
-    recur_chunk(params, shared, chunk, group, warp * kBlock, state);
+    const auto keep = [&](const auto& rounded, int first_key) {
+      snapshots.store(rounded, work.chunk_at(chunk), first_key);
+    };
+    if constexpr (C::kPass == Pass::kReverse) {
+      reverse_chunk(params, shared, chunk, warp * kBlock, state, keep);
+    } else {
+      recur_chunk(params, shared, chunk, group, warp * kBlock, state, keep);
+    }
   }
-
-  const StateMatrix end = !C::kOutputs ? timeline.at_cuts(work.cut, work.head)
-                          : work.segment.ends_sequence
-                              ? params.final(work.segment.sequence, work.head)
-                              : StateMatrix{};
-  if (end.data != nullptr) {
-    for_each_element(state, timeline, first_column, end,
-                     [](float x, float& stored) { stored = x; });
-  }
+  store_state<C::kPass>(state, params, work, first_column);
 }
 
 }  // namespace longwave::comba::sm90

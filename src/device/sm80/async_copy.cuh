@@ -7,6 +7,12 @@
 
 namespace longwave::device {
 
+/// Starts to copy eight elements to an address of a tile. After the first `bytes` come zeros.
+__device__ inline void copy_eight_async(std::uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 /// Starts to fill `tile` from a matrix of `rows` x `columns` with 16-byte aligned rows, and with
 /// zeros beyond it. `thread` counts the `Threads` threads that take part.
 template <int Threads, class T, int Rows, int Columns>
@@ -22,10 +28,8 @@ __device__ inline void copy_async(Tile<T, Rows, Columns>& tile, const T* source,
     for (int first = 0; first < Rows; first += kRowsAtOnce, from += kRowsAtOnce * row_stride) {
       const int row = first + thread / kPieces;
       if (first + kRowsAtOnce <= Rows || row < Rows) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                         tile.address(first / 8 * 8, 0, row - first / 8 * 8, column)),
-                     "l"(from), "r"(bytes_of_row(row))
-                     : "memory");
+        copy_eight_async(tile.address(first / 8 * 8, 0, row - first / 8 * 8, column), from,
+                         bytes_of_row(row));
       }
     }
   };

@@ -39,13 +39,22 @@ __device__ inline Fragment load_block(const AnyTile& tile, int row, int column) 
   return load_quarters<Fragment, false, true>(tile, row, column);
 }
 
-/// The transpose of that block.
+/// The blocks of the 16 rows from `row` on.
+template <int Blocks, class AnyTile>
+__device__ inline void load_blocks(Fragment (&blocks)[Blocks], const AnyTile& tile, int row) {
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) {
+    blocks[i] = load_block(tile, row, kBlock * i);
+  }
+}
+
+/// The transpose of a block.
 template <class AnyTile>
 __device__ inline Fragment load_transposed(const AnyTile& tile, int row, int column) {
   return load_quarters<Fragment, true, false>(tile, row, column);
 }
 
-/// The same two, as right operands.
+/// A block and its transpose, as right operands.
 template <class AnyTile>
 __device__ inline RightFragment load_right(const AnyTile& tile, int row, int column) {
   return load_quarters<RightFragment, true, true>(tile, row, column);
@@ -73,6 +82,17 @@ __device__ inline void store_block(AnyTile& tile, int row, int column, const Fra
 #endif
 }
 
+__device__ inline Fragment transposed(const Fragment& block) {
+  Fragment result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                 : "=r"(result.pairs[i % 2 * 2 + i / 2])
+                 : "r"(block.pairs[i]));
+  }
+  return result;
+}
+
 /// Writes eight elements to an address of a tile.
 __device__ inline void store_eight(std::uint32_t address, const Pair (&pairs)[4]) {
   asm volatile("st.shared.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]), "r"(pairs[1]),
@@ -87,33 +107,6 @@ __device__ inline uint4 load_eight(std::uint32_t address) {
                : "r"(address)
                : "memory");
   return eight;
-}
-
-/// Rounds the warp's 16 rows, and writes those that exist 16 bytes a lane, by way of `staging`.
-template <class T, int Blocks>
-__device__ inline void store_lines(const Accumulator (&blocks)[Blocks],
-                                   Tile<T, kBlock, kBlock * Blocks>& staging, T* first_row,
-                                   std::int64_t row_stride, int rows) {
-  constexpr int kLanesPerRow = 2 * Blocks;
-#pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    store_block(staging, 0, kBlock * i, round_to<T>(blocks[i]));
-  }
-  __syncwarp();
-  const int column = lane_index() % kLanesPerRow * 8;
-  const auto row = [](int i) { return (i * kWarpThreads + lane_index()) / kLanesPerRow; };
-  uint4 lines[Blocks];
-#pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    lines[i] = load_eight(staging.address(row(i), column));
-  }
-#pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    if (row(i) < rows) {
-      *reinterpret_cast<uint4*>(first_row + row(i) * row_stride + column) = lines[i];
-    }
-  }
-  __syncwarp();
 }
 
 /// Eight columns of a product: sums += a b, where the lane holds rows (c, c + 1) and (c + 8, c + 9)

@@ -55,12 +55,12 @@ __device__ inline RowValues lane_squares(const Tile<BFloat16, Rows, Columns>& ti
 
 /// 1 / sqrt(|x|^2 + 1e-6). A row of zeros gets 1: any factor is right for it, and a large one could
 /// overflow in fp16.
-__device__ inline RowValues reciprocal_norms(RowValues lane_squares) {
-  for (float& x : lane_squares.x) {
-    x = row_sum(x);
-    x = x == 0 ? 1 : fast_rsqrt(x + kL2NormEpsilon);
-  }
-  return lane_squares;
+__device__ inline float reciprocal_norm(float square) {
+  return square == 0 ? 1 : fast_rsqrt(square + kL2NormEpsilon);
+}
+
+__device__ inline RowValues reciprocal_norms(const RowValues& lane_squares) {
+  return {reciprocal_norm(row_sum(lane_squares.x[0])), reciprocal_norm(row_sum(lane_squares.x[1]))};
 }
 
 }  // namespace longwave::comba

@@ -25,6 +25,9 @@ struct GateTensor {
   Strided values;
   bool is_float;
 
+  explicit GateTensor(const TensorView& view)
+      : values(view), is_float(view.dtype == DType::kFloat32) {}
+
   [[nodiscard]] __device__ std::uint32_t load(int batch, int token, int head) const {
     const std::int64_t index = values.index(batch, token, head);
     return is_float ? __ldg(static_cast<const std::uint32_t*>(values.data) + index)
@@ -35,6 +38,24 @@ struct GateTensor {
   [[nodiscard]] __device__ float convert(std::uint32_t bits) const {
     const float narrow = unpack<T>(bits).x;
     return is_float ? __uint_as_float(bits) : narrow;
+  }
+};
+
+/// The same for results.
+struct MutableGateTensor {
+  MutableStrided values;
+  bool is_float;
+
+  explicit MutableGateTensor(const MutableTensorView& view)
+      : values(view), is_float(view.dtype == DType::kFloat32) {}
+
+  template <class T>
+  __device__ void store(int batch, int token, int head, float x) const {
+    if (is_float) {
+      *values.at<float>(batch, token, head) = x;
+    } else {
+      *values.at<T>(batch, token, head) = static_cast<T>(x);
+    }
   }
 };
 
