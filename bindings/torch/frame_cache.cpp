@@ -12,13 +12,17 @@ namespace {
 
 void write_frames(const Tensor& k_cache, const Tensor& v_cache, const Tensor& frame_table,
                   const Tensor& cache_frames, const Tensor& frames_seen, std::int64_t sink,
-                  const Tensor& k, const Tensor& v, std::optional<std::int64_t> start) {
-  const FrameCache cache{.k_cache = output_view("k_cache", k_cache),
-                         .v_cache = output_view("v_cache", v_cache),
-                         .frame_table = output_view("frame_table", frame_table),
-                         .cache_frames = output_view("cache_frames", cache_frames),
-                         .frames_seen = output_view("frames_seen", frames_seen),
-                         .sink = sink};
+                  const Tensor& k, const Tensor& v, std::optional<std::int64_t> start,
+                  const OptionalTensor& stamps) {
+  FrameCache cache{.k_cache = output_view("k_cache", k_cache),
+                   .v_cache = output_view("v_cache", v_cache),
+                   .frame_table = output_view("frame_table", frame_table),
+                   .cache_frames = output_view("cache_frames", cache_frames),
+                   .frames_seen = output_view("frames_seen", frames_seen),
+                   .sink = sink};
+  if (stamps) {
+    cache.stamps = output_view("stamps", *stamps);
+  }
   const FrameWriteArgs args{
       .cache = cache, .k = input_view("k", k), .v = input_view("v", v), .start = start};
   run_in_torch(args, k_cache);
@@ -35,7 +39,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
   library.def(
       "write_frames(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!) frame_table,"
       " Tensor(d!) cache_frames, Tensor(e!) frames_seen, SymInt sink, Tensor k, Tensor v,"
-      " SymInt? start) -> ()");
+      " SymInt? start, Tensor(f!)? stamps=None) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(longwave, CPU, library) { implement(library); }

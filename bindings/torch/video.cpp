@@ -6,6 +6,7 @@
 #include <optional>
 #include <tuple>
 
+#include "longwave/frame_cache.h"
 #include "tensors.h"
 
 namespace longwave::binding {
@@ -38,13 +39,41 @@ std::tuple<Tensor, std::optional<Tensor>> causal_video_cache_attention(
   return {o, lse};
 }
 
+/// Runs within the operator that reads the frames, so that no compiler can move the two apart.
+Tensor checked_counts(const Tensor& frame_table, const Tensor& cache_frames, const Tensor& stamps,
+                      const Tensor& current_stamps) {
+  Tensor checked = dense_like(cache_frames);
+  run_in_torch(FrameCheckArgs{.frame_table = input_view("frame_table", frame_table),
+                              .cache_frames = input_view("cache_frames", cache_frames),
+                              .stamps = input_view("stamps", stamps),
+                              .current_stamps = input_view("current_stamps", current_stamps),
+                              .checked_frames = output_view("checked_frames", checked)},
+               checked);
+  return checked;
+}
+
+/// Attention through copies of a frame cache's table, counts and stamps.
+std::tuple<Tensor, OptionalTensor> video_snapshot_attention(
+    const Tensor& q, const Tensor& k_new, const Tensor& v_new, const Tensor& k_cache,
+    const Tensor& v_cache, const Tensor& frame_table, const Tensor& cache_frames,
+    std::int64_t frame_tokens, std::optional<double> scale, bool return_lse,
+    const OptionalTensor& frame_bias, const Tensor& stamps, const Tensor& current_stamps) {
+  const Tensor counts = checked_counts(frame_table, cache_frames, stamps, current_stamps);
+  return causal_video_cache_attention(q, k_new, v_new, k_cache, v_cache, frame_table, counts,
+                                      frame_tokens, scale, return_lse, frame_bias);
+}
+
 /// Returns the gradients of q, k_new and v_new, and on request those of the caches.
 std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> video_backward(
     const Tensor& q, const Tensor& k_new, const Tensor& v_new, const Tensor& k_cache,
     const Tensor& v_cache, const Tensor& frame_table, const Tensor& cache_frames,
     std::int64_t frame_tokens, std::optional<double> scale, const OptionalTensor& frame_bias,
     const Tensor& o, const Tensor& lse, const Tensor& d_o, const OptionalTensor& d_lse,
-    bool output_d_k_cache, bool output_d_v_cache) {
+    const OptionalTensor& stamps, const OptionalTensor& current_stamps, bool output_d_k_cache,
+    bool output_d_v_cache) {
+  const Tensor counts =
+      stamps ? checked_counts(frame_table, cache_frames, *stamps, current_stamps.value())
+             : cache_frames;
   const Tensor d_q = dense_like(q);
   const Tensor d_k_new = dense_like(k_new);
   const Tensor d_v_new = dense_like(v_new);
@@ -54,7 +83,7 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> video_backwar
                                   .k_cache = input_view("k_cache", k_cache),
                                   .v_cache = input_view("v_cache", v_cache),
                                   .frame_table = input_view("frame_table", frame_table),
-                                  .cache_frames = input_view("cache_frames", cache_frames),
+                                  .cache_frames = input_view("cache_frames", counts),
                                   .frame_tokens = frame_tokens,
                                   .o = input_view("o", o),
                                   .lse = input_view("lse", lse),
@@ -82,6 +111,7 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> video_backwar
 template <class Library>
 void implement(Library& library) {
   library.impl("causal_video_cache_attention", TORCH_BOX(&causal_video_cache_attention));
+  library.impl("video_snapshot_attention", TORCH_BOX(&video_snapshot_attention));
   library.impl("video_backward", TORCH_BOX(&video_backward));
 }
 
@@ -93,10 +123,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
       " Tensor v_cache, Tensor frame_table, Tensor cache_frames, SymInt frame_tokens,"
       " float? scale, bool return_lse, Tensor? frame_bias) -> (Tensor, Tensor?)");
   library.def(
+      "video_snapshot_attention(Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache,"
+      " Tensor v_cache, Tensor frame_table, Tensor cache_frames, SymInt frame_tokens,"
+      " float? scale, bool return_lse, Tensor? frame_bias, Tensor stamps, Tensor current_stamps)"
+      " -> (Tensor, Tensor?)");
+  library.def(
       "video_backward(Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache,"
       " Tensor frame_table, Tensor cache_frames, SymInt frame_tokens, float? scale,"
-      " Tensor? frame_bias, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse, bool output_d_k_cache,"
-      " bool output_d_v_cache) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)");
+      " Tensor? frame_bias, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse, Tensor? stamps,"
+      " Tensor? current_stamps, bool output_d_k_cache, bool output_d_v_cache)"
+      " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(longwave, CPU, library) { implement(library); }

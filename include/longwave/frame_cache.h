@@ -19,6 +19,9 @@ struct FrameCache {
   MutableTensorView cache_frames;  ///< (B) int32, the frames held
   MutableTensorView frames_seen;   ///< (B) int64, the frames appended, dropped ones included
   std::int64_t sink = 0;           ///< less than C
+  /// (B, C) int64, zero at first. Each write of a slot adds 1 to its stamp, and so must any other
+  /// change of its keys or values. A reset leaves the stamps alone.
+  std::optional<MutableTensorView> stamps{};
 };
 
 /// Writes a chunk of whole frames into a cache. No cached frame moves.
@@ -34,7 +37,23 @@ struct FrameWriteArgs {
   std::optional<std::int64_t> start{};
 };
 
+/// Guards attention, in either pass, to the frames that a cache held earlier.
+///
+/// Give attention the earlier table, and `checked_frames` as its counts. A request whose frames
+/// have been overwritten since gets -1 there on a GPU, which turns its results to NaN. On the CPU
+/// and with LONGWAVE_CHECK=1 it throws std::invalid_argument.
+struct FrameCheckArgs {
+  TensorView frame_table;            ///< (B, C) int32, a copy from that earlier time
+  TensorView cache_frames;           ///< (B) int32, likewise
+  TensorView stamps;                 ///< (B, C) int64, likewise
+  TensorView current_stamps;         ///< the cache's own
+  MutableTensorView checked_frames;  ///< like cache_frames
+};
+
 std::size_t workspace_bytes(const FrameWriteArgs& args);
 void run(const FrameWriteArgs& args, const Context& context = {});
+
+std::size_t workspace_bytes(const FrameCheckArgs& args);
+void run(const FrameCheckArgs& args, const Context& context = {});
 
 }  // namespace longwave

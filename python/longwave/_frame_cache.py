@@ -5,12 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from longwave._autocast import autocast
+from longwave._autograd import is_differentiated
 from longwave._library import load_operator, register_fake
+from longwave._snapshot import ChangeLog, Snapshot
 from longwave._video import causal_video_cache_attention
 
 _write_frames = load_operator("write_frames")
+
+# Acts while autograd traces a graph, and leaves nothing in it.
+torch.library.define("longwave::increment_versions", "(Tensor[] tensors) -> ()")
+torch.library.impl("longwave::increment_versions", "CompositeImplicitAutograd", increment_version)
 
 _FORMAT_VERSION = 1
 
@@ -61,15 +68,38 @@ class FrameCache:
         self.frame_table = torch.empty(batch, capacity, dtype=torch.int32, device=device)
         self.cache_frames = torch.empty(batch, dtype=torch.int32, device=device)
         self.frames_seen = torch.zeros(batch, dtype=torch.int64, device=device)
+        self._stamps = torch.zeros(batch, capacity, dtype=torch.int64, device=device)
+        self._changes = ChangeLog(self._stamps)
         self._derive_tables()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """Attention of a chunk (B, CQ * S, NH, D) to the cache and to itself. Changes nothing.
 
-        The options and the result are those of `causal_video_cache_attention`.
+        The options and the result are those of `causal_video_cache_attention`. The backward pass
+        is right while the frames that the call read stay in their slots. Once one is overwritten,
+        its request's gradients are NaN on a GPU; on the CPU or with LONGWAVE_CHECK=1 it raises.
+        For activation checkpointing, see `snapshot`.
         """
+        if torch.compiler.is_compiling():
+            # Even a call without gradients of its own may be recomputed for those of later ones.
+            training = torch.is_grad_enabled()
+        else:
+            self._changes.before_reading(self._stamps)
+            training = is_differentiated((q, k, v, self.k_cache, self.v_cache))
+        if training:
+            return self.snapshot().attend(q, k, v, **options)
         history = self.k_cache, self.v_cache, self.frame_table, self.cache_frames
         return causal_video_cache_attention(q, k, v, *history, self.frame_tokens, **options)
+
+    def snapshot(self) -> Snapshot:
+        """The frames held now, as an object with the same `attend`. Copies no keys or values.
+
+        Take it outside a checkpointed function and attend to it inside: the recomputation then
+        reads the same frames, whatever has been appended. A recomputation of the cache's own
+        `attend` raises unless the cache is known to be unchanged.
+        """
+        pools, tables = (self.k_cache, self.v_cache), (self.frame_table, self.cache_frames)
+        return Snapshot(pools, *tables, self._stamps)
 
     def append(self, k: Tensor, v: Tensor) -> None:
         """Commits a chunk (B, CQ * S, NH, D) of at most `capacity - sink` frames, as constants.
@@ -95,6 +125,7 @@ class FrameCache:
     def reset(self, requests: Iterable[int] | Tensor | None = None) -> None:
         """Empties all requests, or those given as indices or as a (B,) mask of bool."""
         chosen = self._mask(requests)
+        self._changes.before_change(self._stamps)
         self.frames_seen.masked_fill_(chosen, 0)
         self.cache_frames.masked_fill_(chosen, 0)
 
@@ -110,23 +141,34 @@ class FrameCache:
             expected, got = _describe(value), _describe(state.get(name))
             if got != expected:
                 raise ValueError(f"state[{name!r}]: expected {expected}, got {got}")
+        self._changes.before_change(self._stamps)
+        self._stamps.add_(1)
         for name, x in self._saved_tensors().items():
             x.copy_(state[name].detach())
         self._derive_tables()
 
     def _tensors(self) -> list[Tensor]:
-        return [self.k_cache, self.v_cache, self.frame_table, self.cache_frames, self.frames_seen]
+        tables = (self.frame_table, self.cache_frames, self.frames_seen, self._stamps)
+        return [self.k_cache, self.v_cache, *tables]
 
     def _saved_tensors(self) -> dict[str, Tensor]:
         return {"k_cache": self.k_cache, "v_cache": self.v_cache, "frames_seen": self.frames_seen}
 
     def _write(self, tensors: list[Tensor], k: Tensor, v: Tensor, start: int | None) -> None:
-        _write_frames(*tensors, self.sink, *autocast(k.detach(), v.detach()), start)
+        self._changes.before_change(self._stamps)
+        chunk = autocast(k.detach(), v.detach())
+        _write_frames(*tensors[:-1], self.sink, *chunk, start, tensors[-1])
+        # So that a backward pass which saved the tensors themselves refuses their new contents.
+        if torch.compiler.is_compiling():
+            torch.ops.longwave.increment_versions(tensors)
+        else:
+            increment_version(tensors)
 
     def _derive_tables(self) -> None:
         """Appends no frames, which checks the geometry and sets the tables from `frames_seen`."""
         nothing = self.k_cache.new_empty(self.batch, 0, *self.k_cache.shape[3:])
-        _write_frames(*self._tensors(), self.sink, nothing, nothing, None)
+        *tensors, stamps = self._tensors()
+        _write_frames(*tensors, self.sink, nothing, nothing, None, stamps)
 
     def _check_request(self, name: str, request: int) -> None:
         if not 0 <= request < self.batch:

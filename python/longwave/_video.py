@@ -1,5 +1,6 @@
 """Video attention: a new chunk of frames attends to a pool of cached frames and to itself."""
 
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
@@ -9,7 +10,8 @@ from longwave._autocast import autocast
 from longwave._autograd import call_forward_only, is_differentiated, missing_gradient
 from longwave._library import load_operator, register_fake
 
-_operator = load_operator("causal_video_cache_attention")
+_attention = load_operator("causal_video_cache_attention")
+_snapshot_attention = load_operator("video_snapshot_attention")
 _backward = load_operator("video_backward")
 
 
@@ -66,6 +68,10 @@ def causal_video_cache_attention(
     There is no triangular mask. A count or a used slot out of range raises on the CPU. On a GPU it
     makes that request's output NaN, or raises with LONGWAVE_CHECK=1.
 
+    Gradients reach the chunk, and each cache that requires them. The backward pass raises if a
+    cache, the table or the counts have changed in place since the call, or if `frame_bias`
+    requires a gradient.
+
     Args:
         q, k_new, v_new: (B, CQ * S, NH, D), with D a multiple of 8 up to 256.
         k_cache, v_cache: (B, NSLOT, S, NH, D), a slot a frame, or (NSLOT, S, NH, D) for one pool
@@ -83,63 +89,142 @@ def causal_video_cache_attention(
     frames = (*autocast(q, k_new, v_new), k_cache, v_cache)
     rest = (frame_table, cache_frames, frame_tokens, scale, return_lse, frame_bias)
     result: tuple[Tensor, Tensor]
+    if not is_differentiated((*frames, frame_bias)):
+        result = _attention(*frames, *rest)
+    elif torch.compiler.is_compiling():
+        result = torch.ops.longwave.video_training_attention(*frames, *rest)
+    else:
+        verify = _watch(
+            k_cache=k_cache,
+            v_cache=v_cache,
+            frame_table=frame_table,
+            cache_frames=cache_frames,
+            frame_bias=frame_bias,
+        )
+        result = _record(*frames, *rest, verify=verify)
+    return result if return_lse else result[0]
+
+
+def attend_to_snapshot(
+    chunk: tuple[Tensor, Tensor, Tensor],
+    pools: tuple[Tensor, Tensor],
+    tables: tuple[Tensor, Tensor, Tensor],
+    current_stamps: Tensor,
+    verify: Callable[[], None] | None,
+    /,
+    scale: float | None = None,
+    *,
+    return_lse: bool = False,
+    frame_bias: Tensor | None = None,
+) -> Any:
+    """Attention through `tables`, earlier copies of a FrameCache's table, counts and stamps.
+
+    Both passes compare the stamps. The backward one first calls `verify`, which may refuse it.
+    """
+    frames = (*autocast(*chunk), *pools)
+    frame_table, cache_frames, stamps = tables
+    rest = (frame_table, cache_frames, pools[0].shape[2], scale, return_lse, frame_bias)
     if is_differentiated((*frames, frame_bias)):
         if torch.compiler.is_compiling():
             # A traced Function keeps only one of the gradients of a tensor that it is given twice.
             frames = tuple(x.view_as(x) if x.requires_grad else x for x in frames)
-        result = _Attention.apply(*frames, *rest)  # type: ignore[no-untyped-call, unused-ignore]
+        result = _record(*frames, *rest, stamps=(stamps, current_stamps), verify=verify)
     else:
-        result = _operator(*frames, *rest)
+        result = _snapshot_attention(*frames, *rest, stamps, current_stamps)
     return result if return_lse else result[0]
+
+
+def _watch(**tensors: Tensor | None) -> Callable[[], None]:
+    """A check that the tensors have not changed in place since this call.
+
+    Autograd leaves its own out under hooks on saved tensors, such as those of checkpointing.
+    """
+    watched = []
+    for name, x in tensors.items():
+        if isinstance(x, Tensor) and not x.is_inference():
+            alias = x.detach()
+            alias.data = alias.new_empty(0)  # keeps the version counter, but not the memory
+            watched.append((name, alias, x._version))
+
+    def verify() -> None:
+        for name, alias, version in watched:
+            if alias._version != version:
+                raise RuntimeError(
+                    f"{name} has been modified by an inplace operation since the forward pass of "
+                    "longwave.causal_video_cache_attention, whose gradients depend on it"
+                )
+
+    return verify
+
+
+def _record(
+    *args: Any,
+    stamps: tuple[Tensor | None, Tensor | None] = (None, None),
+    verify: Callable[[], None] | None = None,
+) -> Any:
+    return _Attention.apply(*args, *stamps, verify)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+# A Function that Dynamo traces misses changes of its saved tensors later in the same graph. Behind
+# an operator it is left to autograd, which refuses them.
+torch.library.define(
+    "longwave::video_training_attention",
+    str(torch.ops.longwave.causal_video_cache_attention.default._schema).partition("attention")[2],
+)
+torch.library.impl("longwave::video_training_attention", "CompositeImplicitAutograd", _record)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor | None]:
-        *tensors, frame_tokens, scale, return_lse, frame_bias = args
-        o, lse = _operator(*tensors, frame_tokens, scale, True, frame_bias)
-        ctx.save_for_backward(*tensors, frame_bias, o, lse)
+        *tensors, frame_tokens, scale, return_lse, frame_bias, stamps, current_stamps, verify = args
+        chunk, history = tensors[:3], tensors[3:]
+        arguments = (*tensors, frame_tokens, scale, True, frame_bias)
+        if stamps is None:
+            o, lse = _attention(*arguments)
+            ctx.save_for_backward(o, lse, frame_bias, *chunk, *history)
+            ctx.history = []
+        else:
+            o, lse = _snapshot_attention(*arguments, stamps, current_stamps)
+            ctx.save_for_backward(o, lse, frame_bias, *chunk)
+            # The stamps guard these, slot by slot. A version counter would refuse any append.
+            ctx.history = history
+        ctx.stamps, ctx.verify = (stamps, current_stamps), verify
         ctx.frame_tokens, ctx.scale = frame_tokens, scale
-        ctx.wanted = [x is not None and x.requires_grad for x in (*tensors[3:5], frame_bias)]
+        ctx.wanted = [x is not None and x.requires_grad for x in (*history[:2], frame_bias)]
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
         return o, lse if return_lse else None
 
     @staticmethod
     def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        *tensors, frame_bias, o, lse = ctx.saved_tensors
+        if ctx.verify is not None:
+            ctx.verify()
+        o, lse, frame_bias, *tensors = ctx.saved_tensors
         *caches_wanted, bias_wanted = ctx.wanted
         if d_o is None:
             d_o = o.new_zeros(o.shape[-1]).expand_as(o)
         d_bias = None
         if bias_wanted:
             d_bias = missing_gradient("causal_video_cache_attention's frame_bias", d_o, frame_bias)
-        arguments = (*tensors, ctx.frame_tokens, ctx.scale, frame_bias, o, lse, d_o, d_lse)
+        call = (*tensors, *ctx.history, ctx.frame_tokens, ctx.scale, frame_bias)
+        arguments = (*call, o, lse, d_o, d_lse, *ctx.stamps, *caches_wanted)
         gradients = call_forward_only(
-            "causal_video_cache_attention's gradient", _backward, *arguments, *caches_wanted
+            "causal_video_cache_attention's gradient", _backward, *arguments
         )
-        return *gradients, None, None, None, None, None, d_bias
+        return *gradients, None, None, None, None, None, d_bias, None, None, None
 
 
-@register_fake("causal_video_cache_attention")
-def _(
-    q: Tensor,
-    k_new: Tensor,
-    v_new: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    frame_table: Tensor,
-    cache_frames: Tensor,
-    frame_tokens: int,
-    scale: float | None,
-    return_lse: bool,
-    frame_bias: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    o = q.new_empty(q.shape)
+def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
+    o, return_lse = q.new_empty(q.shape), rest[8]
     if not return_lse:
         return o, None
     batch, tokens, heads, _ = q.shape
     return o, q.new_empty((batch, heads, tokens), dtype=torch.float32)
+
+
+register_fake("causal_video_cache_attention")(_fake_attention)
+register_fake("video_snapshot_attention")(_fake_attention)
 
 
 @register_fake("video_backward")

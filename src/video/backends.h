@@ -19,4 +19,7 @@ void backward_on_gpu(const VideoAttentionBackwardArgs& args, GpuCall& call);
 void write_frames_on_cpu(const FrameWriteArgs& args);
 void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call);
 
+void check_frames_on_cpu(const FrameCheckArgs& args);
+void check_frames_on_gpu(const FrameCheckArgs& args, GpuCall& call);
+
 }  // namespace longwave::video

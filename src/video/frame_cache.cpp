@@ -7,6 +7,7 @@
 #include "runtime/host_copy.h"
 #include "video/backends.h"
 #include "video/checks.h"
+#include "video/stamps.h"
 #include "video/window.h"
 
 namespace longwave {
@@ -40,6 +41,12 @@ void check_cache(const FrameCache& cache, const Argument& k_cache) {
       .has_shape("(B)", {batch})
       .has_dtype(DType::kInt64)
       .is_on_device_of(k_cache);
+  if (cache.stamps) {
+    Argument("stamps", *cache.stamps)
+        .has_shape("(B, C)", {batch, capacity})
+        .has_dtype(DType::kInt64)
+        .is_on_device_of(k_cache);
+  }
 }
 
 void check_chunk(const FrameWriteArgs& args, const Argument& k_cache) {
@@ -99,6 +106,40 @@ struct FrameWrite {
   }
 };
 
+struct FrameChecking {
+  using Args = FrameCheckArgs;
+  static constexpr auto on_cpu = video::check_frames_on_cpu;
+  static constexpr auto on_gpu = video::check_frames_on_gpu;
+
+  static TensorView result(const Args& args) { return args.checked_frames; }
+
+  static void check(const Args& args) {
+    const Argument table("frame_table", args.frame_table);
+    const Argument counts("cache_frames", args.cache_frames);
+    const Argument stamps("stamps", args.stamps);
+    table.has_shape("(B, C)", {kAny, kAny}).has_dtype(DType::kInt32);
+    counts.has_shape("(B)", {args.frame_table.shape[0]}).has_dtype_of(table).is_on_device_of(table);
+    stamps.has_shape_of(table).has_dtype(DType::kInt64).is_on_device_of(table);
+    Argument("current_stamps", args.current_stamps).is_like(stamps);
+    Argument("checked_frames", args.checked_frames).is_like(counts);
+  }
+
+  static void check_values(const Args& args, const Context& context) {
+    const HostCopy table(args.frame_table, context), counts(args.cache_frames, context);
+    const HostCopy stamps(args.stamps, context), current_stamps(args.current_stamps, context);
+    const auto check = video::FrameCheck::of(
+        {table.view(), counts.view(), stamps.view(), current_stamps.view(), args.checked_frames});
+    for (std::int64_t b = 0; b < args.frame_table.shape[0]; ++b) {
+      for (std::int64_t position = 0; position < check.capacity; ++position) {
+        if (check.is_overwritten(b, position)) {
+          reject("FrameCache", "the frames that attention reads to stay until its backward pass",
+                 concat("frame ", position, " of request ", b, " overwritten"));
+        }
+      }
+    }
+  }
+};
+
 }  // namespace
 
 std::size_t workspace_bytes(const FrameWriteArgs& args) {
@@ -107,6 +148,14 @@ std::size_t workspace_bytes(const FrameWriteArgs& args) {
 
 void run(const FrameWriteArgs& args, const Context& context) {
   dispatch::run<FrameWrite>(args, context);
+}
+
+std::size_t workspace_bytes(const FrameCheckArgs& args) {
+  return dispatch::workspace_bytes<FrameChecking>(args);
+}
+
+void run(const FrameCheckArgs& args, const Context& context) {
+  dispatch::run<FrameChecking>(args, context);
 }
 
 }  // namespace longwave

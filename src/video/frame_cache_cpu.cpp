@@ -1,6 +1,7 @@
 #include "runtime/cpu_math.h"
 #include "runtime/elements.h"
 #include "video/backends.h"
+#include "video/stamps.h"
 #include "video/window.h"
 
 namespace longwave::video {
@@ -28,8 +29,12 @@ void write_frames_on_cpu(const FrameWriteArgs& args) {
     auto& seen = element<std::int64_t>(at(cache.frames_seen, b));
     for (std::int64_t index = 0; index < frames; ++index) {
       const std::int64_t first = index * cache.k_cache.shape[2];
-      copy_frame(at(args.k, b), first, at(cache.k_cache, b, placement.slot(index, seen)));
-      copy_frame(at(args.v, b), first, at(cache.v_cache, b, placement.slot(index, seen)));
+      const int slot = placement.slot(index, seen);
+      copy_frame(at(args.k, b), first, at(cache.k_cache, b, slot));
+      copy_frame(at(args.v, b), first, at(cache.v_cache, b, slot));
+      if (cache.stamps) {
+        ++element<std::int64_t>(at(*cache.stamps, b, slot));
+      }
     }
     if (placement.appends) {
       seen += frames;
@@ -38,6 +43,14 @@ void write_frames_on_cpu(const FrameWriteArgs& args) {
         element<std::int32_t>(at(cache.frame_table, b, i)) = placement.window.slot_at(i, seen);
       }
     }
+  }
+}
+
+/// Here an overwritten frame has been refused already.
+void check_frames_on_cpu(const FrameCheckArgs& args) {
+  const auto check = FrameCheck::of(args);
+  for (std::int64_t b = 0; b < args.frame_table.shape[0]; ++b) {
+    check.conclude(b, false);
   }
 }
 

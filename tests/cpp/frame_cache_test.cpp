@@ -5,6 +5,7 @@
 #include <random>
 
 #include "support.h"
+#include "video/stamps.h"
 #include "video/window.h"
 
 namespace longwave {
@@ -95,6 +96,66 @@ TEST_F(FrameCacheTest, ANewFrameTakesTheSlotOfTheOldestAfterTheSink) {
   EXPECT_EQ(table, (Ints{0, 2, 1}));
   EXPECT_EQ((Floats{keys[0], keys[8], keys[16]}), (Floats{0, 24, 16}));
   EXPECT_EQ(values, keys);
+}
+
+class StampTest : public FrameCacheTest {
+ protected:
+  using Stamps = std::vector<std::int64_t>;
+
+  static MutableTensorView stamps_view(Stamps& values) {
+    return MutableTensorView::dense(values.data(), DType::kInt64, kCpu, {1, 3});
+  }
+
+  Stamps stamps = Stamps(3), old_stamps{1, 1, 0};
+  Ints old_table{0, 1, 2}, old_held{2}, checked{99};
+  FrameCheckArgs check{.frame_table = view_of(old_table, {1, 3}),
+                       .cache_frames = view_of(old_held, {1}),
+                       .stamps = stamps_view(old_stamps),
+                       .current_stamps = stamps_view(stamps),
+                       .checked_frames = view_of(checked, {1})};
+
+  /// Appends the two frames that the old tables describe. Later chunks have one frame.
+  void SetUp() override {
+    args.cache.stamps = stamps_view(stamps);
+    run(args);
+    args.k.shape[1] = args.v.shape[1] = 1;
+  }
+};
+
+TEST_F(StampTest, EachWriteRaisesTheStampOfItsSlot) {
+  EXPECT_EQ(stamps, (Stamps{1, 1, 0}));
+  run(args);
+  run(args);
+  EXPECT_EQ(stamps, (Stamps{1, 2, 1}));
+  args.start = 0;
+  run(args);
+  EXPECT_EQ(stamps, (Stamps{2, 2, 1}));
+}
+
+TEST_F(StampTest, OnlyAWriteToACountedSlotIsRefused) {
+  run(args);
+  run(check);
+  EXPECT_EQ(checked, Ints{2});
+  run(args);
+  EXPECT_EQ(refusal_of([&] { run(check); }),
+            "FrameCache: expected the frames that attention reads to stay until its backward pass, "
+            "got frame 1 of request 0 overwritten");
+  video::FrameCheck::of(check).conclude(0, true);
+  EXPECT_EQ(checked, Ints{-1});
+}
+
+TEST_F(StampTest, BadCountsAndSlotsAreLeftToAttention) {
+  old_table = {-1, 3, 1 << 30};
+  old_held[0] = 7;
+  run(check);
+  EXPECT_EQ(checked, Ints{7});
+}
+
+TEST_F(StampTest, RefusalsNameTheArgument) {
+  EXPECT_EQ(refusal_after(args, [](auto& a) { a.cache.stamps->dtype = DType::kInt32; }),
+            "stamps: expected dtype int64, got int32");
+  EXPECT_EQ(refusal_after(check, [](auto& a) { a.current_stamps.shape[1] = 2; }),
+            "current_stamps: expected the shape of stamps, (1, 3), got (1, 2)");
 }
 
 TEST_F(FrameCacheTest, RefusalsNameTheArgumentAndChangeNothing) {

@@ -1,5 +1,7 @@
 #include "longwave/video.h"
 
+#include <algorithm>
+
 #include "support.h"
 
 namespace longwave {
@@ -92,6 +94,77 @@ TEST_F(VideoTest, RefusalsNameTheArgument) {
             "frame_table: expected dtype int32, got float32");
   EXPECT_EQ(refusal_after(args, [](auto& a) { a.lse->rank = 2; }),
             "lse: expected shape (B, NH, CQ * S) = (1, 1, 1), got (1, 1)");
+}
+
+// The output is 4, so with d_o = 1 / 8 the logits' gradients are weight / 8 * (value - 4).
+class VideoBackwardTest : public VideoTest {
+ protected:
+  Floats d_o = rows_of({1.F / kDim});
+  Floats d_q = poisoned(kDim), d_k_new = poisoned(kDim), d_v_new = poisoned(kDim);
+  Floats d_k_cache = poisoned(3 * kDim), d_v_cache = poisoned(3 * kDim);
+  VideoAttentionBackwardArgs backward{.q = args.q,
+                                      .k_new = args.k_new,
+                                      .v_new = args.v_new,
+                                      .k_cache = args.k_cache,
+                                      .v_cache = args.v_cache,
+                                      .frame_table = args.frame_table,
+                                      .cache_frames = args.cache_frames,
+                                      .frame_tokens = 1,
+                                      .o = args.o,
+                                      .lse = *args.lse,
+                                      .d_o = view_of(d_o, {1, 1, 1, kDim}),
+                                      .d_q = view_of(d_q, {1, 1, 1, kDim}),
+                                      .d_k_new = view_of(d_k_new, {1, 1, 1, kDim}),
+                                      .d_v_new = view_of(d_v_new, {1, 1, 1, kDim}),
+                                      .scale = args.scale,
+                                      .d_k_cache = view_of(d_k_cache, {1, 3, 1, 1, kDim}),
+                                      .d_v_cache = view_of(d_v_cache, {1, 3, 1, 1, kDim})};
+
+  void run_both_passes() {
+    run(args);
+    run(backward);
+  }
+};
+
+TEST_F(VideoBackwardTest, DifferentiatesTheChunkAndTheUsedSlots) {
+  run_both_passes();
+  EXPECT_THAT(d_q, is_near(rows_of({-0.5F * std::log(2.F) / kDim})));
+  EXPECT_THAT(d_k_new, is_near(rows_of({0.5F / kDim})));
+  EXPECT_THAT(d_k_cache, is_near(rows_of({0, 0, -0.5F / kDim})));
+  EXPECT_THAT(d_v_new, is_near(rows_of({1.F / 64})));
+  EXPECT_THAT(d_v_cache, is_near(rows_of({5.F / 64, 0, 2.F / 64})));
+}
+
+TEST_F(VideoBackwardTest, ASlotNamedTwiceGetsBothGradientsOfLse) {
+  table[1] = 2;
+  std::ranges::fill(d_o, 0);
+  Floats d_lse{kDim};
+  backward.d_lse = view_of(d_lse, {1, 1, 1});
+  backward.d_v_cache.reset();
+  run_both_passes();
+  EXPECT_THAT(d_k_new, is_near(rows_of({0.2F})));
+  EXPECT_THAT(d_k_cache, is_near(rows_of({0, 0, 0.8F})));
+}
+
+TEST_F(VideoBackwardTest, WithoutQueriesACacheGradientIsStillZeroed) {
+  auto& a = backward;
+  a.q.shape[1] = a.k_new.shape[1] = a.v_new.shape[1] = a.o.shape[1] = a.lse.shape[2] = 0;
+  a.d_o.shape[1] = a.d_q.shape[1] = a.d_k_new.shape[1] = a.d_v_new.shape[1] = 0;
+  a.d_k_cache.reset();
+  run(a);
+  EXPECT_THAT(d_v_cache, testing::Each(0));
+}
+
+TEST_F(VideoBackwardTest, RefusalsNameTheArgument) {
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.d_o.dtype = DType::kFloat16; }),
+            "d_o: expected the dtype of o, float32, got float16");
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.d_lse = a.q; }),
+            "d_lse: expected shape (B, NH, CQ * S) = (1, 1, 1), got (1, 1, 1, 8)");
+  EXPECT_EQ(refusal_after(backward, [](auto& a) { a.d_v_cache->shape[1] = 2; }),
+            "d_v_cache: expected the shape of v_cache, (1, 3, 1, 1, 8), got (1, 2, 1, 1, 8)");
+  counts[0] = -1;
+  EXPECT_EQ(refusal_of([&] { run(backward); }),
+            "cache_frames[0]: expected a count in [0, 3], got -1");
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Writing a chunk into a frame cache: one kernel copies the frames to their slots, and for an
-// append a second one then advances the counts and tables that the first has read.
+// append a second one then advances the counts and tables that the first has read. A third
+// compares the stamps that the first leaves with earlier ones.
 
 #include <cstdint>
 
@@ -7,6 +8,7 @@
 #include "runtime/gpu_call.h"
 #include "runtime/views.h"
 #include "video/backends.h"
+#include "video/stamps.h"
 #include "video/window.h"
 
 namespace longwave::video {
@@ -47,6 +49,7 @@ struct CopyParams {
   FrameCache cache;
   TensorView k;
   TensorView v;
+  MutableStrided stamps;  // null if the cache has none
   Placement placement;
   unsigned frames;
   unsigned blocks_per_frame;
@@ -85,6 +88,10 @@ __global__ void __launch_bounds__(kThreads) copy_frames(const __grid_constant__ 
       store(cache.v_cache, request, slot, places[i], values[i]);
     }
   }
+  // The frames of a chunk have different slots, so each stamp has one writer.
+  if (params.stamps.data != nullptr && slot != kNoSlot && part == 0 && threadIdx.x == 0) {
+    ++*params.stamps.at<std::int64_t>(request, slot);
+  }
 }
 
 struct AdvanceParams {
@@ -113,6 +120,19 @@ __global__ void __launch_bounds__(kThreads) advance_tables(const AdvanceParams p
   }
 }
 
+/// A block a request.
+__global__ void __launch_bounds__(kThreads) check_frames(const FrameCheck check) {
+  const std::int64_t request = blockIdx.x;
+  bool overwritten = false;
+  for (std::int64_t position = threadIdx.x; position < check.capacity; position += kThreads) {
+    overwritten |= check.is_overwritten(request, position);
+  }
+  overwritten = __syncthreads_or(overwritten) != 0;
+  if (threadIdx.x == 0) {
+    check.conclude(request, overwritten);
+  }
+}
+
 }  // namespace
 
 void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call) {
@@ -128,6 +148,7 @@ void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call) {
                 CopyParams{.cache = cache,
                            .k = call.aligned_input(args.k),
                            .v = call.aligned_input(args.v),
+                           .stamps = MutableStrided(cache.stamps.value_or(MutableTensorView{})),
                            .placement = placement,
                            .frames = static_cast<unsigned>(frames),
                            .blocks_per_frame = static_cast<unsigned>(blocks_per_frame)});
@@ -140,6 +161,11 @@ void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call) {
                               .window = placement.window,
                               .frames = frames});
   }
+}
+
+void check_frames_on_gpu(const FrameCheckArgs& args, GpuCall& call) {
+  call.launch(check_frames, {.grid = dim3(args.frame_table.shape[0]), .threads = kThreads},
+              FrameCheck::of(args));
 }
 
 }  // namespace longwave::video
