@@ -30,11 +30,7 @@ Form choose_form(const TensorView& k, bool scan_serves = true) {
 
 template <class Args>
 void launch_scan_for_device(const Args& args, GpuCall& call) {
-  if (call.device().hopper) {
-    launch_scan<Backend::kSm90>(args, call);
-  } else {
-    launch_scan<Backend::kPortable>(args, call);
-  }
+  with_backend(call.device().backend, [&]<Backend B> { launch_scan<B>(args, call); });
 }
 
 /// Rows of V + 1 floats are seldom aligned, and need not be: only dense.

@@ -16,16 +16,12 @@ bool has_sequences(const Args& args) {
 
 template <class Args>
 bool is_chunked(const Args& args) {
-  return args.v.dtype != DType::kFloat32 && args.v.shape[1] > 0;
+  return args.v.dtype != DType::kFloat32 && !is_empty(args.v);
 }
 
 template <class Args>
 void launch_chunked_for_device(const Args& args, GpuCall& call) {
-  if (call.device().hopper) {
-    launch_chunked<Backend::kSm90>(args, call);
-  } else {
-    launch_chunked<Backend::kPortable>(args, call);
-  }
+  with_backend(call.device().backend, [&]<Backend B> { launch_chunked<B>(args, call); });
 }
 
 void forward(CombaArgs args, GpuCall& call) {

@@ -31,6 +31,20 @@ void with_element_type(DType dtype, Function function) {
   }
 }
 
+/// Calls `function.operator()<T, Width>()` with the element type and the padded width of `rows`.
+template <class Function>
+void with_row_type(const TensorView& rows, Function function) {
+  with_element_type(rows.dtype, [&]<class T> {
+    if (rows.shape[3] <= 64) {
+      function.template operator()<T, 64>();
+    } else if (rows.shape[3] <= 128) {
+      function.template operator()<T, 128>();
+    } else {
+      function.template operator()<T, 256>();
+    }
+  });
+}
+
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
@@ -93,6 +107,18 @@ __device__ inline float fast_rsqrt(float x) {
   float y;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+/// The power of two that brings a positive `magnitude` to between 2^Exponent and twice that.
+template <int Exponent>
+__device__ inline float fit(float magnitude) {
+  const int exponent = min(max(__float_as_int(magnitude) >> 23, 127 - 100), 127 + 100);
+  return __int_as_float((2 * 127 + Exponent - exponent) << 23);
+}
+
+/// The reciprocal of a power of two.
+__device__ inline float unfit(float power) {
+  return __int_as_float((254 << 23) - __float_as_int(power));
 }
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }

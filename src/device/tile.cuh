@@ -47,4 +47,13 @@ struct alignas(16 * (Columns < 64 ? Columns : 64)) Tile {
   }
 };
 
+/// A tile's first element in a tensor ([outer,] batch, token, head, column).
+struct TileOrigin {
+  int outer = 0;
+  int batch = 0;
+  int token = 0;
+  int head = 0;
+  int column = 0;
+};
+
 }  // namespace longwave::device

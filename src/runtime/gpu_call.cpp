@@ -36,7 +36,7 @@ DeviceInfo query_device(int device) {
                              device, " has ", major, ".x"));
   }
   return {.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device),
-          .hopper = major == 9 && !settings().portable};
+          .backend = major == 9 && !settings().portable ? Backend::kSm90 : Backend::kPortable};
 }
 
 /// Lets `kernel` ask for all the shared memory that the current device has.

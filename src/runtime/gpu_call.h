@@ -9,13 +9,13 @@
 
 #include "longwave/context.h"
 #include "longwave/tensor.h"
+#include "runtime/backend.h"
 
 namespace longwave {
 
 struct DeviceInfo {
   int multiprocessors;
-  /// Whether the sm_90a kernels run here: a Hopper GPU, unless LONGWAVE_BACKEND=portable.
-  bool hopper;
+  Backend backend;  ///< kSm90 on a Hopper GPU, unless LONGWAVE_BACKEND=portable
 };
 
 struct LaunchShape {

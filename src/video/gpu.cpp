@@ -2,39 +2,50 @@
 
 #include "runtime/gpu_call.h"
 #include "video/backends.h"
-#include "video/sm90/launch.h"
+#include "video/launch.h"
 
 namespace longwave::video {
 namespace {
 
-/// A cache as (pools, NSLOT, S, NH, D). One pool for all requests, broadcast or not, stays one.
-TensorView as_pools(TensorView cache) {
+/// Makes a cache (pools, NSLOT, S, NH, D). One pool for all requests, broadcast or not, stays one.
+template <class View>
+void as_pools(View& cache) {
   if (cache.rank == 4) {
     std::shift_right(cache.shape.begin(), cache.shape.end(), 1);
     std::shift_right(cache.strides.begin(), cache.strides.end(), 1);
     cache.rank = 5;
-    cache.strides[0] = 0;
-  }
-  if (cache.strides[0] == 0) {
     cache.shape[0] = 1;
+    cache.strides[0] = 0;
+  } else if (cache.strides[0] == 0) {
+    cache.shape[0] = std::min<std::int64_t>(cache.shape[0], 1);
   }
-  return cache;
+}
+
+template <class Args>
+void align_and_launch(Args& args, GpuCall& call) {
+  as_pools(args.k_cache);
+  as_pools(args.v_cache);
+  call.align(args.q, args.k_new, args.v_new, args.k_cache, args.v_cache, args.o);
+  with_backend(call.device().backend, [&]<Backend B> { launch<B>(args, call); });
 }
 
 }  // namespace
 
 void run_on_gpu(const VideoAttentionArgs& args, GpuCall& call) {
-  if (!call.device().hopper) {
-    throw Unsupported("video attention has no portable GPU kernel: it needs a Hopper GPU");
-  }
   VideoAttentionArgs aligned = args;
-  aligned.q = call.aligned_input(args.q);
-  aligned.k_new = call.aligned_input(args.k_new);
-  aligned.v_new = call.aligned_input(args.v_new);
-  aligned.k_cache = call.aligned_input(as_pools(args.k_cache));
-  aligned.v_cache = call.aligned_input(as_pools(args.v_cache));
-  aligned.o = call.aligned_output(args.o);
-  sm90::launch(aligned, call);
+  align_and_launch(aligned, call);
+}
+
+void backward_on_gpu(const VideoAttentionBackwardArgs& args, GpuCall& call) {
+  VideoAttentionBackwardArgs aligned = args;
+  for (auto* gradient : {&aligned.d_k_cache, &aligned.d_v_cache}) {
+    if (gradient->has_value()) {
+      as_pools(**gradient);
+    }
+  }
+  call.align(aligned.d_o, aligned.d_q, aligned.d_k_new, aligned.d_v_new, aligned.d_k_cache,
+             aligned.d_v_cache);
+  align_and_launch(aligned, call);
 }
 
 }  // namespace longwave::video

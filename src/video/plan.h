@@ -1,6 +1,6 @@
 #pragma once
 
-#include "longwave/video.h"
+#include "longwave/tensor.h"
 #include "video/schedule.h"
 
 namespace longwave {
@@ -14,7 +14,8 @@ struct Tiling {
   int queries;  ///< of an item
   int keys;     ///< of a key tile, which never spans two frames
   int blocks;
-  int counters_per_block;
+
+  [[nodiscard]] constexpr int counters() const { return blocks * queries / 16; }
 };
 
 /// A schedule in device memory, with the sizes that it rests on.
@@ -24,18 +25,28 @@ struct Plan {
   int items_per_request;
   int tiles_per_frame;
   int new_tiles;
+  int* frames;  ///< Request::frames, in the order of the batch
   Request* requests;
   Deal* deal;
   Cut* cuts;
-  /// Zeros, for counting the finished pieces of the item that each block leaves unfinished.
+  /// Zeros, for counting the finished pieces of the item that each block leaves unfinished: one for
+  /// each 16 queries.
   int* counters;
+  unsigned* spare_zero;
 
   [[nodiscard]] constexpr Workload workload() const {
     return {{requests, static_cast<std::size_t>(batch)}, items_per_request};
   }
 };
 
+struct History {
+  TensorView table;
+  TensorView counts;
+  std::int64_t slots;
+  std::int64_t frame_tokens;
+};
+
 /// Launches the kernel that checks counts and slots, and schedules the work that they ask for.
-Plan make_plan(const VideoAttentionArgs& args, const Tiling& tiling, GpuCall& call);
+Plan make_plan(const TensorView& q, const History& history, const Tiling& tiling, GpuCall& call);
 
 }  // namespace longwave::video

@@ -21,6 +21,21 @@ struct LogitScale {
   bool negative;
 };
 
+/// Replaces the columns from `keys` on.
+template <int Blocks>
+__device__ inline void mask_columns(Accumulator (&blocks)[Blocks], int keys, float replacement) {
+  const int limit = keys - column_of(0);
+#pragma unroll
+  for (int i = Blocks - 1; i >= 0; --i) {
+    if (keys >= kBlock * (i + 1)) {
+      break;
+    }
+    blocks[i] = generate([&](int e) {
+      return kBlock * i + e % 2 + e / 4 * 8 < limit ? blocks[i].x[e] : replacement;
+    });
+  }
+}
+
 /// Weights are 2^(logit - reference). The reference need not be the row's maximum: it is raised
 /// only when a weight would pass 2^kHeadroom, so most tiles need no shuffle and no rescaling.
 class Softmax {
@@ -78,16 +93,7 @@ class Softmax {
     if (negate) {
       device::scale(scores, -1.0F);
     }
-    const int limit = keys - column_of(0);
-#pragma unroll
-    for (int i = Blocks - 1; i >= 0; --i) {
-      if (keys >= kBlock * (i + 1)) {
-        break;
-      }
-      scores[i] = generate([&](int e) {
-        return kBlock * i + e % 2 + e / 4 * 8 < limit ? scores[i].x[e] : -kInfinity;
-      });
-    }
+    mask_columns(scores, keys, -kInfinity);
   }
 
   template <int Blocks>

@@ -101,18 +101,6 @@ __device__ inline RowValues coefficients(int block, float scale) {
   return far && shift == kShifts - 1 ? RowValues{scale, scale} : RowValues{square, square};
 }
 
-/// The power of two that brings a positive `magnitude` to between 2^Exponent and twice that.
-template <int Exponent>
-__device__ inline float fit(float magnitude) {
-  const int exponent = min(max(__float_as_int(magnitude) >> 23, 127 - 100), 127 + 100);
-  return __int_as_float((2 * 127 + Exponent - exponent) << 23);
-}
-
-/// The reciprocal of a power of two.
-__device__ inline float unfit(float power) {
-  return __int_as_float((254 << 23) - __float_as_int(power));
-}
-
 /// The `one` of fp16 vectors whose largest element has this magnitude.
 __device__ inline float fit_vector(float magnitude) { return fit<6>(fmaxf(magnitude, 1)); }
 

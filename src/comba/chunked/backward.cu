@@ -131,7 +131,7 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
 
 template <>
 void launch_chunked<kBackend>(const CombaBackwardArgs& args, GpuCall& call) {
-  with_key_type(args.k, [&]<class T, int KeyDim> { launch_as<T, KeyDim>(args, call); });
+  with_row_type(args.k, [&]<class T, int KeyDim> { launch_as<T, KeyDim>(args, call); });
 }
 
 }  // namespace longwave::comba

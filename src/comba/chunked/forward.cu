@@ -5,7 +5,7 @@ namespace longwave::comba {
 
 template <>
 void launch_chunked<kBackend>(const CombaArgs& args, GpuCall& call) {
-  with_key_type(args.k, [&]<class T, int KeyDim> {
+  with_row_type(args.k, [&]<class T, int KeyDim> {
     using Kernels = Walker<T, KeyDim>;
     const Sequences sequences(args.v, args.cu_seqlens);
     const Plan plan =

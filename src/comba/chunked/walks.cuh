@@ -19,20 +19,6 @@ using sm90::Walker;
 using portable::Walker;
 #endif
 
-/// Calls `function.operator()<T, KeyDim>()` with the element type and the padded width of `keys`.
-template <class Function>
-void with_key_type(const TensorView& keys, Function function) {
-  with_element_type(keys.dtype, [&]<class T> {
-    if (keys.shape[3] <= 64) {
-      function.template operator()<T, 64>();
-    } else if (keys.shape[3] <= 128) {
-      function.template operator()<T, 128>();
-    } else {
-      function.template operator()<T, 256>();
-    }
-  });
-}
-
 inline Timeline make_timeline(const CombaArgs& args, const Segments& segments,
                               int transition_columns, GpuCall& call) {
   const std::int64_t heads = args.v.shape[2];

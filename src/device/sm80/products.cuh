@@ -44,6 +44,22 @@ __device__ inline void start_abt(Accumulator (&sums)[Blocks], Fragment (&a)[Step
       sums, a, [&](int i, int j) { return load_right_transposed(b, row + j, column + i); });
 }
 
+template <Sums Mode, class T, int Columns, int Inner>
+__device__ inline void start_abt(Accumulator (&sums)[Columns / kBlock],
+                                 const Tile<T, kWarpgroupRows, Inner>& a,
+                                 const Tile<T, Columns, Inner>& b) {
+  const int row = static_cast<int>(threadIdx.x / kWarpThreads % kWarpgroupWarps) * kBlock;
+#pragma unroll
+  for (int column = 0; column < Inner; column += kBlock) {
+    Fragment block[1] = {load_block(a, row, column)};
+    if (column == 0) {
+      start_abt<Mode>(sums, block, b);
+    } else {
+      start_abt<Sums::kAdd>(sums, block, b, 0, column);
+    }
+  }
+}
+
 template <Sums Mode, class T, int Rows, int Columns, int Blocks, int Steps>
 __device__ inline void start_ab(Accumulator (&sums)[Blocks], Fragment (&a)[Steps],
                                 const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {

@@ -12,15 +12,6 @@
 
 namespace longwave::device {
 
-/// A tile's first element in a tensor ([outer,] batch, token, head, column).
-struct TileOrigin {
-  int outer = 0;
-  int batch = 0;
-  int token = 0;
-  int head = 0;
-  int column = 0;
-};
-
 /// The origin, in a window map, of a tile that has only the `count` tokens from `first` on.
 __device__ inline TileOrigin window(int first, int count, int head, int column) {
   return {kWindowTokens, first + count, kWindowTokens - count, head, column};

@@ -20,7 +20,6 @@ struct Params {
   Strided counts;
   int table_width;
   int slots;
-  int* frames;  ///< scratch: Request::frames in the order of the batch
 };
 
 /// The request's count, or -1 if it or a slot that it covers is out of range. One warp's work.
@@ -41,19 +40,19 @@ __global__ void __launch_bounds__(kThreads) plan_video(const Params params) {
   for (int request = warp_index(); request < plan.batch; request += kThreads / kWarpThreads) {
     const int frames = checked_frames(params, request);
     if (lane_index() == 0) {
-      params.frames[request] = frames;
+      plan.frames[request] = frames;
     }
   }
-  for (int i = thread; i < params.tiling.blocks * params.tiling.counters_per_block; i += kThreads) {
+  for (int i = thread; i < params.tiling.counters(); i += kThreads) {
     plan.counters[i] = 0;
   }
   __syncthreads();
 
   for (int request = thread; request < plan.batch; request += kThreads) {
-    const int frames = params.frames[request];
+    const int frames = plan.frames[request];
     int rank = 0;
     for (int other = 0; other < plan.batch; ++other) {
-      rank += params.frames[other] > frames || (params.frames[other] == frames && other < request);
+      rank += plan.frames[other] > frames || (plan.frames[other] == frames && other < request);
     }
     plan.requests[rank] = {request, frames, max(frames, 0) * plan.tiles_per_frame + plan.new_tiles};
   }
@@ -66,18 +65,19 @@ __global__ void __launch_bounds__(kThreads) plan_video(const Params params) {
   }
   if (thread == 0) {
     *plan.deal = deal;
+    *plan.spare_zero = 0;
   }
 }
 
 }  // namespace
 
-Plan make_plan(const VideoAttentionArgs& args, const Tiling& tiling, GpuCall& call) {
-  const auto [batch, queries, heads, head_dim, unused] = args.q.shape;
-  const std::int64_t table_width = args.frame_table.shape[1];
+Plan make_plan(const TensorView& q, const History& history, const Tiling& tiling, GpuCall& call) {
+  const auto [batch, queries, heads, head_dim, unused] = q.shape;
+  const std::int64_t table_width = history.table.shape[1];
   const std::int64_t query_tiles = ceil_div(queries, tiling.queries);
   constexpr std::int64_t kMostIndexed = std::numeric_limits<int>::max() / 2;
   if (batch * heads * query_tiles > kMostIndexed ||
-      table_width * args.frame_tokens + queries > kMostIndexed) {
+      table_width * history.frame_tokens + queries > kMostIndexed) {
     throw Unsupported(
         "video attention on a GPU takes at most 2^30 keys a request, and as many tiles");
   }
@@ -85,21 +85,22 @@ Plan make_plan(const VideoAttentionArgs& args, const Tiling& tiling, GpuCall& ca
       .batch = static_cast<int>(batch),
       .query_tiles = static_cast<int>(query_tiles),
       .items_per_request = static_cast<int>(heads * query_tiles),
-      .tiles_per_frame = static_cast<int>(ceil_div(args.frame_tokens, tiling.keys)),
+      .tiles_per_frame = static_cast<int>(ceil_div(history.frame_tokens, tiling.keys)),
       .new_tiles = static_cast<int>(ceil_div(queries, tiling.keys)),
+      .frames = call.allocate<int>(batch),
       .requests = call.allocate<Request>(batch),
       .deal = call.allocate<Deal>(1),
       .cuts = call.allocate<Cut>(tiling.blocks + 1),
-      .counters = call.allocate<int>(std::size_t{1} * tiling.blocks * tiling.counters_per_block),
+      .counters = call.allocate<int>(tiling.counters()),
+      .spare_zero = call.allocate<unsigned>(1),
   };
   call.launch(plan_video, {.grid = 1, .threads = kThreads},
               Params{.plan = plan,
                      .tiling = tiling,
-                     .table = Strided(args.frame_table),
-                     .counts = Strided(args.cache_frames),
+                     .table = Strided(history.table),
+                     .counts = Strided(history.counts),
                      .table_width = static_cast<int>(table_width),
-                     .slots = static_cast<int>(args.k_cache.shape[args.k_cache.rank - 4]),
-                     .frames = call.allocate<int>(batch)});
+                     .slots = static_cast<int>(history.slots)});
   return plan;
 }
 

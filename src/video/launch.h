@@ -1,0 +1,20 @@
+#pragma once
+
+#include "longwave/video.h"
+#include "runtime/backend.h"
+
+namespace longwave {
+class GpuCall;
+}
+
+// Tensors have aligned rows, and caches and their gradients are (pools, NSLOT, S, NH, D), with one
+// pool or one for each request.
+namespace longwave::video {
+
+template <Backend>
+void launch(const VideoAttentionArgs& args, GpuCall& call);
+
+template <Backend>
+void launch(const VideoAttentionBackwardArgs& args, GpuCall& call);
+
+}  // namespace longwave::video
