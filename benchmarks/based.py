@@ -6,16 +6,20 @@ from functools import partial
 from importlib.util import find_spec
 
 import reference
-import torch
 from reference.accuracy import BASED_LIMITS
-from reference.inputs import BasedInputs, Random
+from reference.inputs import BasedInputs
 from torch import Tensor
 
 import longwave
-from benchmarks.contenders import Contender, checked_part
+from benchmarks.contenders import (
+    Contender,
+    Function,
+    checked_part,
+    gradients,
+    random_like,
+    training_step,
+)
 from longwave.nn import BasedLinearAttention
-
-Function = Callable[..., Tensor]
 
 
 def beside_fla(ours: Contender, peers: bool, through: Callable[..., object]) -> list[Contender]:
@@ -25,14 +29,6 @@ def beside_fla(ours: Contender, peers: bool, through: Callable[..., object]) -> 
     from fla.ops.based import parallel_based
 
     return [ours, ours.peer("fla", partial(through, parallel_based))]
-
-
-def gradients(
-    function: Function, args: Sequence[Tensor], d_output: Tensor, weights: Sequence[Tensor] = ()
-) -> Sequence[Tensor]:
-    leaves = [x.detach().requires_grad_() for x in args]
-    output = function(*leaves)
-    return torch.autograd.grad(output, [*leaves, *weights], d_output.to(output.dtype))
 
 
 def forward(args: BasedInputs, peers: bool) -> list[Contender]:
@@ -47,23 +43,14 @@ def forward(args: BasedInputs, peers: bool) -> list[Contender]:
 
 
 def training(args: BasedInputs, peers: bool) -> list[Contender]:
-    """Forward and backward. The three gradients are checked side by side, as one tensor."""
-    d_o = Random(str(args.v.device), seed=1).normal(*args.v.shape, dtype=args.v.dtype)
-    step = partial(gradients, args=args, d_output=d_o)
-    part = [checked_part(x).double() for x in args]
-    ours = Contender(
-        "longwave",
-        partial(step, longwave.parallel_based),
-        torch.cat(gradients(reference.parallel_based, part, checked_part(d_o)), dim=-1),
-        2 * BASED_LIMITS[args.v.dtype],
-        checked=lambda result: torch.cat([checked_part(x) for x in result], dim=-1),
-    )
-    return beside_fla(ours, peers, step)
+    d_o, limit = random_like(args.v), BASED_LIMITS[args.v.dtype]
+    ours = training_step(longwave.parallel_based, reference.parallel_based, args, d_o, limit)
+    return beside_fla(ours, peers, partial(gradients, args=args, d_output=d_o))
 
 
 def layer_training(layer: BasedLinearAttention, x: Tensor, peers: bool) -> list[Contender]:
     """Forward and backward, to the input and the weights. The input's gradient is checked."""
-    d_y = Random(str(x.device), seed=1).normal(*x.shape, dtype=x.dtype)
+    d_y = random_like(x)
     step = partial(gradients, args=[x], d_output=d_y, weights=list(layer.parameters()))
 
     def last_input_gradient(result: Sequence[Tensor]) -> Tensor:

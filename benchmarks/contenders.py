@@ -1,24 +1,20 @@
-"""Longwave's calls and their peers, bound to inputs and to the result that they should give."""
+"""A call to be timed, bound to its inputs and to the result that it should give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
-import reference
+import torch
 from reference import accuracy
-from reference.inputs import CombaInputs, VideoInputs
-from reference.video import gather
+from reference.inputs import Random
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-import longwave
 from benchmarks import timing
 
-COMBA_CHUNK = 64
 CHECKED_HEADS = [0, -1]
+
+Function = Callable[..., Tensor]
 
 
 def checked_part(x: Tensor, head_axis: int = 2) -> Tensor:
@@ -53,72 +49,33 @@ class Contender:
         return replace(self, name=name, call=call, limit=None)
 
 
-def comba(args: CombaInputs, peers: bool, **options: Any) -> list[Contender]:
-    """Takes the options of `longwave.comba` only without peers."""
-    q, k, v, p, beta, g = args
-    key_dim, value_dim = k.shape[-1], v.shape[-1]
-    # Per token of the chunked form: three products with the state, and P K^T, Q K^T and the
-    # local output within the chunk. The triangular solve is not counted.
-    flops = 6 * key_dim * value_dim + 2 * COMBA_CHUNK * (2 * key_dim + value_dim)
-    ours = Contender(
+Cases = Iterator[tuple[str, list[Contender]]]  # the first contender is the one compared
+
+
+def gradients(
+    function: Function, args: Sequence[Tensor], d_output: Tensor, weights: Sequence[Tensor] = ()
+) -> Sequence[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in args]
+    output = function(*leaves)
+    return torch.autograd.grad(output, [*leaves, *weights], d_output.to(output.dtype))
+
+
+def random_like(x: Tensor) -> Tensor:
+    return Random(str(x.device), seed=1).normal(*x.shape, dtype=x.dtype)
+
+
+def training_step(
+    function: Function, exact: Function, args: Sequence[Tensor], d_o: Tensor, limit: float
+) -> Contender:
+    """Forward and backward. `exact` gets the checked parts of the arguments.
+
+    The gradients of the first three, which are q, k and v, are checked side by side as one tensor.
+    """
+    want = gradients(exact, [checked_part(x).double() for x in args], checked_part(d_o))
+    return Contender(
         "longwave",
-        lambda: longwave.comba(q, k, v, p, beta=beta, g=g, **options)[0],
-        expected_comba(args, **options),
-        accuracy.COMBA_LIMITS[v.dtype],
-        flops=g.numel() * flops,
-        least_bytes=sum(x.nbytes for x in args) + v.nbytes,
+        partial(gradients, function, args, d_o),
+        torch.cat(want[:3], dim=-1),
+        2 * limit,
+        checked=lambda result: torch.cat([checked_part(x) for x in result[:3]], dim=-1),
     )
-    if not (peers and find_spec("fla")):
-        return [ours]
-    from fla.ops.comba import chunk_comba
-
-    # FLA reads the state before it decays. Folding the decay into p makes the functions equal.
-    decayed_p = (g.exp().unsqueeze(-1) * p).to(p.dtype)
-    return [ours, ours.peer("fla", lambda: chunk_comba(q, k, v, decayed_p, g=g, beta=beta)[0])]
-
-
-def comba_step(args: CombaInputs, state: Tensor) -> list[Contender]:
-    """Each call moves the state on, so only the first can be checked."""
-    ours = Contender(
-        "longwave",
-        partial(longwave.comba_step, **args._asdict(), state=state),
-        expected_comba(args, initial_state=checked_part(state, head_axis=1)),
-        accuracy.COMBA_LIMITS[args.v.dtype],
-        least_bytes=2 * state.nbytes,
-    )
-    return [ours]
-
-
-def expected_comba(args: CombaInputs, **options: Any) -> Tensor:
-    part = CombaInputs(*map(checked_part, args))
-    return reference.comba(**part._asdict(), **options)[0]
-
-
-def video(args: VideoInputs, peers: bool) -> list[Contender]:
-    q, k_new, v_new, k_cache, v_cache, table, counts, frame_tokens = args
-    part = VideoInputs._make(
-        [checked_part(x, head_axis=-2) for x in (q, k_new, v_new, k_cache, v_cache)]
-        + [table[-1:], counts[-1:], frame_tokens]
-    )
-    want, _ = reference.causal_video_cache_attention(*part, return_lse=True)
-    keys_seen = int(counts.sum()) * frame_tokens + len(q) * q.shape[1]
-    ours = Contender(
-        "longwave",
-        partial(longwave.causal_video_cache_attention, *args),
-        want,
-        accuracy.VIDEO_LIMITS[q.dtype],
-        flops=4 * q[0].numel() * keys_seen,
-    )
-    if not peers:
-        return [ours]
-
-    # The gather that cuDNN needs is done here, outside its time.
-    keys, values = gather(k_cache, k_new, table, counts), gather(v_cache, v_new, table, counts)
-    return [ours, ours.peer("cudnn", lambda: list(map(cudnn_attention, q, keys, values)))]
-
-
-def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """For one request, as (tokens, NH, D)."""
-    q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return scaled_dot_product_attention(q, k, v).transpose(1, 2).squeeze(0)

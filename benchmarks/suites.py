@@ -1,7 +1,7 @@
 """The shapes that are timed. A suite makes its cases one at a time, to spare memory."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from reference import inputs
 
-from benchmarks import based, contenders, timing
-from benchmarks.contenders import Contender
+from benchmarks import based, comba, timing, video
+from benchmarks.contenders import Cases, Contender
 from longwave.nn import BasedLinearAttention
 
-Cases = Iterator[tuple[str, list[Contender]]]  # the first contender is the one compared
 LinearShape = tuple[int, int, int, int, int]  # B, T, H, K, V
 VideoShape = tuple[list[int], int, int, int, int]  # cached frames of each request, CQ, S, NH, D
 
@@ -34,7 +33,12 @@ BASED = [
     *((1, length, 12, 16, 64) for length in (2048, 4096, 8192, 16384)),
     *((1, length, 12, 16, 128) for length in (4096, 8192)),
 ]
-BASED_BATCHES = [(1, 128, 12, 16, 64), (4, 4096, 12, 16, 64), (16, 4096, 16, 16, 64)]
+BASED_OTHERS = [
+    *((1, length, 12, 16, 64) for length in (128, 256, 4097)),
+    *((4, length, 12, 16, 64) for length in (2048, 4096)),
+    (1, 4096, 4, 16, 64),
+    (16, 4096, 16, 16, 64),
+]
 BASED_HOST = [(1, length, 12, 16, 64) for length in (128, 4096)]
 BASED_LAYER = [(batch, length, 768) for batch in (1, 4) for length in (2048, 4096, 8192)]
 VIDEO = [
@@ -53,20 +57,25 @@ VIDEO_MODELS = [
 VIDEO_HISTORY = [([21], 3, 1560, 12, 128), ([210], 3, 1560, 12, 128)]
 
 
-def comba(shapes: list[LinearShape], peers: bool) -> Cases:
+def comba_forward(shapes: list[LinearShape], peers: bool) -> Cases:
     for shape in shapes:
-        yield str(shape), contenders.comba(inputs.comba(*shape, device="cuda"), peers)
+        yield str(shape), comba.forward(inputs.comba(*shape, device="cuda"), peers)
 
 
 def comba_slow(shapes: list[LinearShape], peers: bool) -> Cases:
     """Small steps and slow gates, so that a token is still felt thousands of tokens later."""
     for shape in shapes:
         args = inputs.comba(*shape, memory=2500, device="cuda")
-        yield str(shape), contenders.comba(args._replace(beta=args.beta / 50), peers)
+        yield str(shape), comba.forward(args._replace(beta=args.beta / 50), peers)
+
+
+def comba_train(peers: bool) -> Cases:
+    for shape in COMBA:
+        yield str(shape), comba.training(inputs.comba(*shape, memory=100, device="cuda"), peers)
 
 
 def comba_variant(name: str, args: inputs.CombaInputs, **options: Any) -> Contender:
-    return replace(contenders.comba(args, peers=False, **options)[0], name=name)
+    return replace(comba.forward(args, peers=False, **options)[0], name=name)
 
 
 def comba_packed(_peers: bool) -> Cases:
@@ -91,7 +100,7 @@ def comba_step(_peers: bool) -> Cases:
     for shape in COMBA_STEP:
         batch, _, *head_states = shape
         state = inputs.Random("cuda", seed=1).normal(batch, *head_states)
-        yield str(shape), contenders.comba_step(inputs.comba(*shape, device="cuda"), state)
+        yield str(shape), comba.step(inputs.comba(*shape, device="cuda"), state)
 
 
 def based_forward(shapes: list[LinearShape], peers: bool) -> Cases:
@@ -125,9 +134,14 @@ def based_layer(peers: bool) -> Cases:
         yield str(shape), based.layer_training(layer, x, peers)
 
 
-def video(shapes: list[VideoShape], peers: bool) -> Cases:
+def video_forward(shapes: list[VideoShape], peers: bool) -> Cases:
     for shape in shapes:
-        yield str(shape), contenders.video(inputs.video(*shape, device="cuda"), peers)
+        yield str(shape), video.forward(inputs.video(*shape, device="cuda"), peers)
+
+
+def video_train(peers: bool) -> Cases:
+    for shape in VIDEO_MODELS[:2]:
+        yield str(shape), video.training(inputs.video(*shape, device="cuda"), peers)
 
 
 def video_balance(_peers: bool) -> Cases:
@@ -136,28 +150,30 @@ def video_balance(_peers: bool) -> Cases:
 
     def batch(name: str, counts: list[int]) -> Contender:
         args = inputs.video(counts, *chunk, table_width=28, device="cuda")
-        return replace(contenders.video(args, peers=False)[0], name=name)
+        return replace(video.forward(args, peers=False)[0], name=name)
 
     yield f"[0, 28] or [14, 14], {chunk}", [batch("uneven", [0, 28]), batch("even", [14, 14])]
 
 
 SUITES: dict[str, Callable[[bool], Cases]] = {
-    "comba": partial(comba, COMBA),
+    "comba": partial(comba_forward, COMBA),
     "comba-slow": partial(comba_slow, COMBA),
     "comba-models": partial(comba_slow, COMBA_MODELS),
     "comba-packed": comba_packed,
     "comba-l2norm": comba_l2norm,
     "comba-step": comba_step,
     "comba-length": partial(comba_slow, COMBA_LENGTH),
+    "comba-train": comba_train,
     "based": partial(based_forward, BASED),
-    "based-batches": partial(based_forward, BASED_BATCHES),
+    "based-others": partial(based_forward, BASED_OTHERS),
     "based-train": partial(based_train, BASED),
-    "based-train-batches": partial(based_train, BASED_BATCHES),
+    "based-train-others": partial(based_train, BASED_OTHERS),
     "based-fp16": based_fp16,
     "based-host": based_host,
     "based-layer": based_layer,
-    "video": partial(video, VIDEO),
-    "video-models": partial(video, VIDEO_MODELS),
+    "video": partial(video_forward, VIDEO),
+    "video-models": partial(video_forward, VIDEO_MODELS),
+    "video-train": video_train,
     "video-balance": video_balance,
-    "video-history": partial(video, VIDEO_HISTORY),
+    "video-history": partial(video_forward, VIDEO_HISTORY),
 }

@@ -6,7 +6,7 @@ From the root of the repository: python -m examples.demo
 import timeit
 
 import torch
-from benchmarks import based, contenders, timing
+from benchmarks import based, comba, timing, video
 from benchmarks.contenders import Contender
 from reference import inputs
 
@@ -38,11 +38,11 @@ def main() -> None:
 
     print("Shapes are (B, T, H, K, V), and for video (cached frames, new frames, S, NH, D).\n")
     print(f"{'':7}{'shape':28}{'error':>9}{'limit':>9}{'us':>11}  rate")
-    [ours] = contenders.comba(inputs.comba(*comba_shape, device=device), peers=False)
+    [ours] = comba.forward(inputs.comba(*comba_shape, device=device), peers=False)
     report("Comba", comba_shape, ours, device)
     [ours] = based.forward(inputs.based(*based_shape, device=device), peers=False)
     report("Based", based_shape, ours, device)
-    [ours] = contenders.video(inputs.video(*video_shape, device=device), peers=False)
+    [ours] = video.forward(inputs.video(*video_shape, device=device), peers=False)
     report("video", video_shape, ours, device)
 
 

@@ -31,7 +31,7 @@ def is_differentiated(args: tuple[Any, ...]) -> bool:
     if forward_ad._current_level >= 0:
         return True
     if torch.is_grad_enabled():
-        for arg in args:  # noqa: SIM110, as a generator would add to every eager call
+        for arg in args:
             if getattr(arg, "requires_grad", False):
                 return True
     return False

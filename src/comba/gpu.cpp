@@ -4,6 +4,7 @@
 #include "comba/chunked/launch.h"
 #include "comba/portable/recurrent.h"
 #include "runtime/gpu_call.h"
+#include "runtime/views.h"
 #include "runtime/zero_tail.h"
 
 namespace longwave::comba {

@@ -7,6 +7,8 @@ import based_cases
 import comba_cases
 import pytest
 import reference
+import test_comba_gradients as comba_gradients
+import test_video_gradients as video_gradients
 import torch
 from operators import BASED, COMBA, VIDEO, mapped
 from reference import inputs
@@ -54,6 +56,35 @@ def test_comba_packed_with_states_and_then_with_garbage_bounds(shape, dtype):
     got = comba_cases.call(args, cu_seqlens=bounds.cuda(), **options)
     comba_cases.call(args, cu_seqlens=torch.tensor([-4, 2**40, 7, -1]).cuda(), **options)
     comba_cases.assert_results_accurate([x.cpu() for x in got], want)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 330, 1, 128, 200), torch.bfloat16),
+        ((1, 200, 1, 200, 100), torch.float16),
+        ((1, 450, 1, 60, 35), torch.bfloat16),
+        ((1, 80, 1, 70, 35), torch.float32),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("every_option", [False, True], ids=["plain", "every option"])
+def test_comba_backward_and_then_with_garbage_bounds(every_option, shape, dtype):
+    args = inputs.comba(*shape, values_per_key=1 + every_option, memory=100, dtype=dtype)
+    random = inputs.Random("cpu", seed=1)
+    tensors = {"d_o": random.normal(*args.v.shape, dtype=dtype)}
+    for name in ("initial_state", "d_state"):
+        tensors[name] = comba_cases.states_for(args, 3 if every_option else 1)
+    if every_option:
+        args = args._replace(p=None)
+        tensors["cu_seqlens"] = torch.tensor([0, 3, 3, shape[1] - 9])
+    want = comba_gradients.exact(args, l2norm=every_option, **tensors)
+    args, tensors = on_gpu(args), {name: x.cuda() for name, x in tensors.items()}
+    got = comba_gradients.ours(args, l2norm=every_option, **tensors)
+    if every_option:
+        tensors["cu_seqlens"] = torch.tensor([-4, 2**40, 7, -1]).cuda()
+        comba_gradients.ours(args, **tensors)
+    comba_gradients.assert_gradients_accurate({name: x.cpu() for name, x in got.items()}, want)
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 2, 128, 128), (3, 4, 1, 70, 35)], ids=str)
@@ -128,6 +159,23 @@ def test_based_step_with_padding_and_a_bad_index(shape):
 )
 def test_video(shape):
     check(VIDEO, inputs.video(*shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (([0, 3], 2, 200, 1, 128), torch.bfloat16),
+        (([5], 2, 129, 1, 64), torch.float16),
+        (([1, 2], 1, 70, 1, 136), torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_video_backward(shape, dtype):
+    args = inputs.video(*shape, dtype=dtype)
+    d_outputs = {name: x.cuda() for name, x in video_gradients.cotangents(args).items()}
+    got = video_gradients.gradients(VIDEO.call, on_gpu(args), d=d_outputs)
+    got = {name: x.cpu() for name, x in got.items()}
+    video_gradients.assert_close(got, video_gradients.exact_gradients(args))
 
 
 def test_video_with_bias_lse_a_bad_slot_and_a_bad_count():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from operators import VIDEO, every_operator, tensors
+from operators import VIDEO, every_operator, mapped, tensors
 from reference import inputs
 
 pytestmark = pytest.mark.gpu
@@ -38,12 +38,18 @@ def test_a_graph_follows_the_counts_on_the_device():
 
 @every_operator
 def test_two_streams_do_not_disturb_each_other(operator):
+    def both_passes(args):
+        args = mapped(args, lambda x: x.detach().requires_grad_(), operator.activations)
+        o = operator.call(*args)
+        leaves = [getattr(args, name) for name in operator.activations]
+        return torch.cat([o, *torch.autograd.grad(o, leaves, o)], dim=-1)
+
     work = {torch.cuda.Stream(): operator.sample(length, device="cuda") for length in (2500, 4000)}
-    alone = {stream: operator.call(*args) for stream, args in work.items()}
+    alone = {stream: both_passes(args) for stream, args in work.items()}
     torch.cuda.synchronize()
     together = []
     for stream in list(work) * 10:
         with torch.cuda.stream(stream):
-            together.append((stream, operator.call(*work[stream])))
+            together.append((stream, both_passes(work[stream])))
     torch.cuda.synchronize()
     assert all(torch.equal(o, alone[stream]) for stream, o in together)

@@ -40,15 +40,15 @@ def test_inference_mode(operator, device):
         operator.check(operator.sample(70, device=device))
 
 
-@pytest.mark.parametrize("operator", [COMBA, VIDEO], ids=["comba", "video"])
-def test_a_backward_pass_raises_for_every_input(operator, device):
+@every_operator
+def test_a_backward_pass_reaches_every_input(operator, device):
     args = operator.sample(8, device=device)
     for name, x in tensors(args).items():
         if x.is_floating_point():
-            o = operator.call(*args._replace(**{name: x.clone().requires_grad_()}))
-            assert o.requires_grad, name
-            with pytest.raises(NotImplementedError, match="no backward pass"):
-                o.sum().backward()
+            leaf = x.clone().requires_grad_()
+            operator.call(*args._replace(**{name: leaf})).square().sum().backward()
+            assert leaf.grad.isfinite().all(), name
+            assert leaf.grad.any(), name
 
 
 @pytest.mark.parametrize(

@@ -314,17 +314,14 @@ void launch_recurrent(const CombaArgs& args, const std::optional<TensorView>& st
   if (sequences.count == 0) {
     return;
   }
-  const auto gates = [](const TensorView& view) -> GateTensor {
-    return {Strided(view), view.dtype == DType::kFloat32};
-  };
   const Params params{
       .q = Channels(args.q),
       .k = Channels(args.k),
       .v = Channels(args.v),
       .p = Channels(args.p.value_or(args.k)),
       .o = Channels(args.o),
-      .beta = gates(args.beta),
-      .g = gates(args.g),
+      .beta = GateTensor(args.beta),
+      .g = GateTensor(args.g),
       .sequences = sequences,
       .initial = States::of(args.initial_state),
       .final = States::of(args.final_state),

@@ -3,6 +3,7 @@
 #include "device/numeric.cuh"
 #include "device/strided.h"
 #include "device/sync.cuh"
+#include "longwave/errors.h"
 #include "runtime/gpu_call.h"
 #include "video/plan.h"
 
