@@ -1,6 +1,6 @@
 """Attention kernels for long sequences: Comba, Based and video attention."""
 
-from longwave import nn
+from longwave import compat, nn
 from longwave._based import based, based_step, parallel_based
 from longwave._comba import comba, comba_forward, comba_step
 from longwave._frame_cache import FrameCache
@@ -15,6 +15,7 @@ __all__ = [
     "comba",
     "comba_forward",
     "comba_step",
+    "compat",
     "nn",
     "parallel_based",
 ]

@@ -1,0 +1,24 @@
+"""Longwave behind the calls that existing code makes.
+
+The functions have the names, argument orders and defaults of flash-linear-attention (FLA) 0.5.2,
+and do not need it installed. `patch` puts them in place of FLA's own.
+"""
+
+from longwave.compat._fla_based import fused_chunk_based, parallel_based
+from longwave.compat._fla_comba import (
+    chunk_comba,
+    chunk_gated_delta_rule,
+    fused_recurrent_comba,
+    fused_recurrent_gated_delta_rule,
+)
+from longwave.compat._patch import patch
+
+__all__ = [
+    "chunk_comba",
+    "chunk_gated_delta_rule",
+    "fused_chunk_based",
+    "fused_recurrent_comba",
+    "fused_recurrent_gated_delta_rule",
+    "parallel_based",
+    "patch",
+]

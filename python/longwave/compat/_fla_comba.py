@@ -1,0 +1,254 @@
+"""FLA's calls for Comba and for the gated delta rule, which is Comba with p = k."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from longwave._autocast import autocast
+from longwave._autograd import is_differentiated
+from longwave._comba import Read, comba, comba_step
+from longwave.compat._arguments import (
+    UnsupportedError,
+    cast,
+    refuse_keywords,
+    refuse_options,
+    refuse_wider,
+)
+
+_LARGEST_KEY_DIM = 256
+_LARGEST_VALUE_DIM = 512
+_MOST_DECODED_TOKENS = 8
+
+
+def chunk_comba(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    g: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`longwave.comba` with read="before_decay". The output has the dtype of `q`.
+
+    Args:
+        beta: 1 by default.
+        use_qk_l2norm_in_kernel: normalises `p` as well as `q` and `k`.
+        cu_seqlens_cpu: a copy of `cu_seqlens`. It is not needed, as the host reads no bounds.
+    """
+    _refuse_shapes(q, v, beta)
+    o, final_state = _recur(
+        q,
+        k,
+        v,
+        p,
+        beta=_ones_per_head(v) if beta is None else beta,
+        g=g,
+        scale=scale,
+        state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        read="before_decay",
+        l2norm=use_qk_l2norm_in_kernel,
+    )
+    return cast(o, q.dtype), final_state
+
+
+def fused_recurrent_comba(
+    q: Tensor,
+    k: Tensor,
+    p: Tensor | None,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_comba`, but with `p` before `v`."""
+    options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
+    return chunk_comba(q, k, v, p, g, beta, *options)
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_gated_delta_rule` in another order. The output has the dtype of `q`.
+
+    Args:
+        cu_seqlens_cpu: a copy of `cu_seqlens`. It is not needed, as the host reads no bounds.
+        cp_context: must be None.
+        kwargs: `use_gate_in_kernel`, `A_log` and `dt_bias`; and `chunk_size`, which tunes FLA's
+            kernels and is no part of the function.
+    """
+    refuse_options(cp_context=cp_context)
+    gate = {name: kwargs.pop(name, None) for name in ("use_gate_in_kernel", "A_log", "dt_bias")}
+    chunk_size = kwargs.pop("chunk_size", 64)
+    if chunk_size not in (16, 32, 64):
+        raise UnsupportedError(f"chunk_size: expected 16, 32 or 64, got {chunk_size}")
+    refuse_keywords(kwargs)
+    o, final_state = fused_recurrent_gated_delta_rule(
+        q,
+        k,
+        v,
+        g,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        **gate,
+    )
+    return cast(o, q.dtype), final_state
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`longwave.comba` with p = k and read="after_decay". The output has the dtype of `v`.
+
+    Args:
+        g, beta: 0 and 1 by default.
+        gk, gv: must be None.
+        use_gate_in_kernel: the log gate is -exp(A_log) * softplus(g + dt_bias).
+        A_log, dt_bias: (HV,), for `use_gate_in_kernel`. The bias is 0 by default.
+        use_beta_sigmoid_in_kernel: the step size is sigmoid(beta).
+        allow_neg_eigval: doubles that sigmoid.
+        state_v_first: both states are (N, HV, V, K).
+        kwargs: must be empty.
+    """
+    refuse_options(gk=gk, gv=gv)
+    refuse_keywords(kwargs)
+    _refuse_shapes(q, v, beta)
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval: expected False without use_beta_sigmoid_in_kernel")
+
+    if use_gate_in_kernel:
+        g = _log_gate(g, A_log, dt_bias)
+    elif g is None:
+        g = v.new_zeros(v.shape[:-1])
+    if beta is None:
+        beta = _ones_per_head(v)
+    if use_beta_sigmoid_in_kernel:
+        beta = cast(beta, torch.float32).sigmoid()
+    if state_v_first and initial_state is not None:
+        initial_state = initial_state.mT
+
+    o, final_state = _recur(
+        q,
+        k,
+        v,
+        None,
+        beta=2 * beta if allow_neg_eigval else beta,
+        g=g,
+        scale=scale,
+        state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        read="after_decay",
+        l2norm=use_qk_l2norm_in_kernel,
+    )
+    if state_v_first and final_state is not None:
+        final_state = final_state.mT.contiguous()
+    return cast(o, v.dtype), final_state
+
+
+def _refuse_shapes(q: Tensor, v: Tensor, beta: Tensor | None) -> None:
+    refuse_wider("q", q, "K", _LARGEST_KEY_DIM)
+    refuse_wider("v", v, "V", _LARGEST_VALUE_DIM)
+    if beta is not None and beta.ndim == 4:
+        raise UnsupportedError("beta: expected one step size a head, got one a channel")
+
+
+def _ones_per_head(v: Tensor) -> Tensor:
+    return v.new_ones(v.shape[:-1])
+
+
+def _log_gate(g: Tensor | None, log_rate: Tensor | None, bias: Tensor | None) -> Tensor:
+    """In float32. Type promotion spares `g` a conversion of its own."""
+    if g is None or log_rate is None:
+        name = "g" if g is None else "A_log"
+        raise ValueError(f"{name}: expected a tensor with use_gate_in_kernel, got None")
+    time_step = softplus(cast(g, torch.float32) if bias is None else g + cast(bias, torch.float32))
+    return -cast(log_rate, torch.float32).exp() * time_step
+
+
+def _recur(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    *,
+    beta: Tensor,
+    g: Tensor,
+    scale: float | None,
+    state: Tensor | None,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    read: Read,
+    l2norm: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """`comba` for any mix of dtypes, by the kernel that suits the number of tokens."""
+    (v,) = autocast(v)
+    tokens = (cast(q, v.dtype), cast(k, v.dtype), v, None if p is None else cast(p, v.dtype))
+    beta, g = (x if x.dtype == v.dtype else cast(x, torch.float32) for x in (beta, g))
+    options: dict[str, Any] = {"beta": beta, "g": g, "scale": scale, "read": read, "l2norm": l2norm}
+
+    is_short = cu_seqlens is None and v.shape[1] <= _MOST_DECODED_TOKENS
+    if state is not None and is_short and not is_differentiated((*tokens, beta, g, state)):
+        # The copy keeps the strides, so a (V, K) state is never transposed in memory.
+        state = state.to(torch.float32, copy=True)
+        return comba_step(*tokens, state=state, **options), state if output_final_state else None
+    return comba(
+        *tokens,
+        initial_state=None if state is None else cast(state, torch.float32),
+        output_final_state=bool(output_final_state),
+        cu_seqlens=cu_seqlens,
+        **options,
+    )
