@@ -1,0 +1,54 @@
+"""Prefill of flash-linear-attention's (FLA's) own models, with and without `compat.patch`."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from benchmarks.contenders import Contender
+from longwave import compat
+
+Cases = Iterator[tuple[str, list[Contender]]]
+
+SHAPES = [(4, 4096)]  # B, T
+SIZES = {"num_hidden_layers": 4}  # the rest is FLA's: hidden size 2048, 6 heads, K 256, V 512
+LOGIT_LIMIT = 5e-2  # between two models that each round to bf16 throughout
+
+
+def comba_model(peers: bool) -> Cases:
+    return model_cases("Comba", peers)
+
+
+def gated_deltanet_model(peers: bool) -> Cases:
+    return model_cases("GatedDeltaNet", peers)
+
+
+def model_cases(kind: str, peers: bool, device: str = "cuda") -> Cases:
+    """The weights are random. Without FLA there is no model, and so no case."""
+    if not find_spec("fla"):
+        return
+    models = import_module("fla.models")
+    torch.manual_seed(0)
+    config = getattr(models, f"{kind}Config")(**SIZES)
+    with torch.device(device):
+        model = getattr(models, f"{kind}ForCausalLM")(config).bfloat16().eval()
+    for shape in SHAPES:
+        tokens = torch.randint(config.vocab_size, shape, device=device)
+        yield f"{shape}, {config.num_hidden_layers} layers", prefill(model, tokens, peers)
+
+
+def prefill(model: torch.nn.Module, tokens: Tensor, peers: bool) -> list[Contender]:
+    """Fills the cache and predicts the next token. Errors are from the unpatched model's logits."""
+
+    @torch.no_grad()
+    def unpatched() -> Tensor:
+        return model(tokens, use_cache=True, logits_to_keep=1).logits[:, :, None]
+
+    def patched() -> Tensor:
+        with compat.patch(fallback=False):
+            return unpatched()
+
+    ours = Contender("longwave", patched, unpatched(), LOGIT_LIMIT, checked=lambda logits: logits)
+    return [ours, ours.peer("fla", unpatched)] if peers else [ours]
