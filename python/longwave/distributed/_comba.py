@@ -1,0 +1,123 @@
+"""Comba over a split sequence.
+
+A share of the tokens acts on the state as S -> M S + Z. Backwards, it acts on the state's gradient
+as d_S -> M^T d_S + D, where D comes from the share's own outputs. So both passes have three steps:
+each rank summarises its share, chains the summaries that reach it, and runs its share from there.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from longwave._autograd import call_forward_only
+from longwave._comba import Read, _comba, _comba_backward, _token_arguments
+from longwave.distributed._group import Group
+
+
+def comba(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    *,
+    beta: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: None = None,
+    read: Read = "after_decay",
+    l2norm: bool = False,
+    group: ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`longwave.comba` of the sequences that the ranks' tokens make, end to end in rank order.
+
+    Args:
+        q, k, v, p, beta, g: this rank's share of the tokens, which may be empty.
+        initial_state: the state before the whole sequence, the same on every rank.
+        cu_seqlens: must be None.
+        group: the default group if None.
+
+    Returns:
+        (o, final_state): the outputs of this rank's tokens, and on request the state after the
+        whole sequence, the same on every rank.
+    """
+    ranks = Group(group)
+    if cu_seqlens is not None:
+        raise ValueError("cu_seqlens: expected None for a split sequence, got a tensor")
+    share = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
+    if torch.compiler.is_compiling():
+        # A traced Function keeps only one of the gradients of a tensor that it is given twice.
+        share = tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in share)
+    result: tuple[Tensor, Tensor | None]
+    result = _Comba.apply(ranks, initial_state, output_final_state, *share)  # type: ignore[no-untyped-call, unused-ignore]
+    return result
+
+
+class _Comba(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ranks: Group, initial_state: Tensor | None, output_final_state: bool, *share: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        tokens, options = share[:6], share[6:]
+        summary = _summarise(*share)
+        if initial_state is not None:
+            # A call without tokens only checks its arguments, which must precede the exchange.
+            no_tokens = (None if x is None else x[:, :0] for x in tokens)
+            _comba(*no_tokens, *options, initial_state, False, None)
+
+        summaries, key_dim = ranks.gather(summary), summary.shape[-2]
+        transitions, additions = summaries[..., :key_dim], summaries[..., key_dim:]
+        before, rest = slice(ranks.rank), slice(ranks.rank, None)
+        start = _chain(initial_state, transitions[before], additions[before])
+        o, _ = _comba(*share, start, False, None)
+
+        ctx.save_for_backward(transitions[ranks.rank + 1 :].clone(), start, *tokens)
+        ctx.ranks, ctx.options = ranks, options
+        ctx.has_initial_state = initial_state is not None
+        return o, _chain(start, transitions[rest], additions[rest]) if output_final_state else None
+
+    @staticmethod
+    def backward(ctx: Any, d_o: Tensor, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
+        arguments = (ctx.ranks, d_o, d_final_state, *ctx.saved_tensors, *ctx.options)
+        *d_tokens, d_state = call_forward_only("comba's gradient", _differentiate, *arguments)
+        return None, d_state if ctx.has_initial_state else None, None, *d_tokens, None, None, None
+
+
+def _summarise(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    """M and Z side by side. One call for both could pass the limit on V, and would copy `v`."""
+    _, addition = _comba(q, k, v, *rest, None, True, None)
+    batch, heads, key_dim, _ = addition.shape
+    no_values = v.new_zeros((*v.shape[:3], key_dim))
+    identity = torch.eye(key_dim, dtype=addition.dtype, device=v.device).repeat(batch, heads, 1, 1)
+    _, transition = _comba(q, k, no_values, *rest, identity, True, None)
+    return torch.cat([transition, addition], dim=-1)
+
+
+def _chain(state: Tensor | None, transitions: Tensor, additions: Tensor) -> Tensor:
+    """Applies each S -> M S + Z in turn. Autocast and TF32 leave a float64 product alone."""
+    state = additions.new_zeros(additions.shape[1:]) if state is None else state
+    for transition, addition in zip(transitions, additions, strict=True):
+        # Rounded at each step, so that the bits do not depend on where a rank breaks the chain.
+        state = (transition.double() @ state.double() + addition).float()
+    return state
+
+
+def _differentiate(
+    ranks: Group,
+    d_o: Tensor,
+    d_final_state: Tensor | None,
+    later_transitions: Tensor,
+    start: Tensor,
+    *share: Any,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the share's tensors, and this rank's part of that of the initial state."""
+    summary = _comba_backward(*share, start, None, d_o, None, True)[-1]
+    later_summaries = ranks.gather(summary)[ranks.rank + 1 :]
+    if d_final_state is not None:
+        d_final_state = ranks.sum(d_final_state)
+    d_end = _chain(d_final_state, later_transitions.flip(0).mT, later_summaries.flip(0))
+    *d_tokens, d_start = _comba_backward(*share, start, None, d_o, d_end, True)
+    return *d_tokens, d_start if ranks.rank == 0 else torch.zeros_like(d_start)
