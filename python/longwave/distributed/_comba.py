@@ -51,16 +51,17 @@ def comba(
     if torch.compiler.is_compiling():
         # A traced Function keeps only one of the gradients of a tensor that it is given twice.
         share = tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in share)
-    result: tuple[Tensor, Tensor | None]
-    result = _Comba.apply(ranks, initial_state, output_final_state, *share)  # type: ignore[no-untyped-call, unused-ignore]
-    return result
+    outputs = _Comba.apply(ranks, initial_state, output_final_state, *share)  # type: ignore[no-untyped-call, unused-ignore]
+    return outputs[0], outputs[1] if output_final_state else None
 
 
 class _Comba(torch.autograd.Function):
+    """Returns (o,) or (o, final_state). With a None output, Dynamo cannot trace the exchange."""
+
     @staticmethod
     def forward(
         ctx: Any, ranks: Group, initial_state: Tensor | None, output_final_state: bool, *share: Any
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, ...]:
         tokens, options = share[:6], share[6:]
         summary = _summarise(*share)
         if initial_state is not None:
@@ -77,10 +78,14 @@ class _Comba(torch.autograd.Function):
         ctx.save_for_backward(transitions[ranks.rank + 1 :].clone(), start, *tokens)
         ctx.ranks, ctx.options = ranks, options
         ctx.has_initial_state = initial_state is not None
-        return o, _chain(start, transitions[rest], additions[rest]) if output_final_state else None
+        if not output_final_state:
+            return (o,)
+        return o, _chain(start, transitions[rest], additions[rest])
 
     @staticmethod
-    def backward(ctx: Any, d_o: Tensor, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, d_o: Tensor, d_final_state: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
         arguments = (ctx.ranks, d_o, d_final_state, *ctx.saved_tensors, *ctx.options)
         *d_tokens, d_state = call_forward_only("comba's gradient", _differentiate, *arguments)
         return None, d_state if ctx.has_initial_state else None, None, *d_tokens, None, None, None
