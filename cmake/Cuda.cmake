@@ -1,6 +1,8 @@
 # Adds the GPU back ends to the library.
 
-set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs to build the portable kernels for")
+if(NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs of the portable kernels")
+endif()
 set(LONGWAVE_CUTLASS_INCLUDE_DIR "" CACHE PATH
     "CUTLASS's include folder; by default, that of the Python package nvidia-cutlass")
 

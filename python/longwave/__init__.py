@@ -1,6 +1,6 @@
 """Attention kernels for long sequences: Comba, Based and video attention."""
 
-from longwave import compat, nn
+from longwave import compat, distributed, nn
 from longwave._based import based, based_step, parallel_based
 from longwave._comba import comba, comba_forward, comba_step
 from longwave._frame_cache import FrameCache
@@ -16,6 +16,7 @@ __all__ = [
     "comba_forward",
     "comba_step",
     "compat",
+    "distributed",
     "nn",
     "parallel_based",
 ]

@@ -10,9 +10,6 @@
 namespace longwave {
 namespace {
 
-constexpr std::int64_t kLargestKeyDim = 128;
-constexpr std::int64_t kLargestValueDim = 256;
-
 /// Checks q, k, v and o. Returns the number of sequences.
 template <class Args>
 std::int64_t check_tokens(const Args& args) {
@@ -20,11 +17,11 @@ std::int64_t check_tokens(const Args& args) {
   const Argument v("v", args.v);
 
   q.has_shape("(B, T, H, K)", {kAny, kAny, kAny, kAny})
-      .has_width("K", 1, kLargestKeyDim)
+      .has_width("K", 1, based::kLargestKeyDim)
       .is_floating();
   Argument("k", args.k).is_like(q);
   v.has_shape("(B, T, H, V)", {args.q.shape[0], args.q.shape[1], args.q.shape[2], kAny})
-      .has_width("V", 1, kLargestValueDim)
+      .has_width("V", 1, based::kLargestValueDim)
       .has_dtype_of(q)
       .is_on_device_of(q);
   Argument("o", args.o).is_like(v);

@@ -31,6 +31,16 @@ void with_element_type(DType dtype, Function function) {
   }
 }
 
+/// The same for any floating `dtype`.
+template <class Function>
+void with_float_type(DType dtype, Function function) {
+  if (dtype == DType::kFloat32) {
+    function.template operator()<float>();
+  } else {
+    with_element_type(dtype, function);
+  }
+}
+
 /// Calls `function.operator()<T, Width>()` with the element type and the padded width of `rows`.
 template <class Function>
 void with_row_type(const TensorView& rows, Function function) {
@@ -134,11 +144,11 @@ __device__ inline float row_max(float x) {
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
 
-/// Over each `Lanes` adjacent lanes.
-template <int Lanes = kWarpThreads>
+/// Over every `Step`th of each `Lanes` adjacent lanes.
+template <int Lanes = kWarpThreads, int Step = 1>
 __device__ inline float sum_over_lanes(float x) {
 #pragma unroll
-  for (int distance = 1; distance < Lanes; distance *= 2) {
+  for (int distance = Step; distance < Lanes; distance *= 2) {
     x += __shfl_xor_sync(kAllLanes, x, distance);
   }
   return x;

@@ -1,5 +1,6 @@
 #include "runtime/gpu_call.h"
 
+#include <array>
 #include <cstdint>
 #include <map>
 
@@ -126,18 +127,24 @@ void GpuCall::launch_untyped(const void* kernel, const LaunchShape& shape, const
   const int ptx_version = memoised(std::pair(kernel, device_),
                                    [&] { return prepare_kernel(kernel, device_).ptxVersion; });
 
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
   // What the kernel was compiled for decides, not the GPU: code from older PTX does not wait.
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const bool overlaps = shape.overlaps_previous && ptx_version >= 90;
+  if (shape.overlaps_previous && ptx_version >= 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.paired && shape.grid.x % 2 == 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {2, 1, 1};
+  }
 
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = context_.stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = overlaps ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   void* argument = const_cast<void*>(params);
   check_cuda(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
 }

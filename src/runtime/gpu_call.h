@@ -25,6 +25,10 @@ struct LaunchShape {
   /// The kernel may start before the one ahead of it ends, and calls `wait_for_previous_kernel()`
   /// before it reads that one's results. Ignored before Hopper.
   bool overlaps_previous = false;
+  /// Blocks go in pairs to the two multiprocessors that share an instruction cache, so that a
+  /// kernel running beside this one cannot evict its loops. Hopper only; ignored if the grid is
+  /// odd.
+  bool paired = false;
 };
 
 /// One operator call on a GPU: its device, its workspace and its launches.

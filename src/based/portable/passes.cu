@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(WarpPerToken::kThreads)
     product += static_cast<float>(*params.o.at<T>(place, column)) *
                static_cast<float>(*params.d_o.at<T>(place, column));
   }
-  const Factors factors{gain, -gain * warp_sum(product)};
+  const Factors factors{gain, -gain * sum_over_lanes(product)};
   const std::int64_t index = params.grid.index();
   if (lane_index() == 0) {
     params.factors[index] = factors;

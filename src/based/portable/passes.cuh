@@ -16,44 +16,17 @@
 
 #include <cstdint>
 
+#include "based/backends.h"
+#include "device/channels.cuh"
+#include "device/groups.h"
 #include "device/numeric.cuh"
-#include "device/sequences.h"
-#include "device/strided.h"
-#include "longwave/based.h"
-
-namespace longwave {
-class GpuCall;
-}
 
 namespace longwave::based::passes {
 
-inline constexpr int kWidestKeys = 128;
-inline constexpr int kWidestValues = 256;
+using device::Channels;
+using device::Place;
 
 enum class Kind : std::uint8_t { kValues, kKeys };
-
-/// A token of one head.
-struct Place {
-  int batch;
-  int token;
-  int head;
-};
-
-/// A tensor (B, T, H, D) of any strides.
-template <class Void>
-struct Channels {
-  device::BasicStrided<Void> rows;
-  std::int64_t stride = 0;
-
-  Channels() = default;
-  explicit Channels(const BasicTensorView<Void>& view) : rows(view), stride(view.strides[3]) {}
-
-  template <class T>
-  [[nodiscard]] __device__ auto* at(const Place& place, int channel = 0) const {
-    return rows.template at<T>(place.batch, place.token, place.head) + channel * stride;
-  }
-  [[nodiscard]] __device__ std::int64_t token_stride() const { return rows.strides[1]; }
-};
 
 /// What makes a token's y of its values: y = (gain values, last).
 struct alignas(8) Factors {
@@ -101,52 +74,23 @@ struct GradientPasses {
 /// Launches the kernel that finds the queries' Factors, if there is a normaliser.
 GradientPasses prepare_gradient_passes(const BasedBackwardArgs& args, GpuCall& call);
 
-/// Calls `function.operator()<T>()` with the element type of any floating `dtype`.
-template <class Function>
-void with_float_type(DType dtype, Function function) {
-  if (dtype == DType::kFloat32) {
-    function.template operator()<float>();
-  } else {
-    device::with_element_type(dtype, function);
-  }
-}
-
-__device__ inline float warp_sum(float x) {
-#pragma unroll
-  for (int distance = 1; distance < device::kWarpThreads; distance *= 2) {
-    x += __shfl_xor_sync(device::kAllLanes, x, distance);
-  }
-  return x;
-}
-
-/// A piece of a sequence that is cut every `size` tokens. Pieces are numbered without a table, in
-/// as many slots as any `cu_seqlens` can need.
+/// One of the groups of `size` tokens into which the sequences are cut.
 struct Stretch {
   int sequence;
   device::Span span;
   int top;  ///< within the sequence
 
   static constexpr unsigned slots(const device::Sequences& sequences, int size) {
-    return sequences.packed() ? sequences.tokens / size + sequences.count
-                              : device::ceil_div(sequences.tokens, size) * sequences.count;
+    return device::Groups{sequences, size}.numbers();
   }
 
   __device__ static Stretch in_slot(const device::Sequences& sequences, int size, int slot) {
-    if (!sequences.packed()) {
-      const int sequence = slot % sequences.count;
-      return {sequence, sequences[sequence], slot / sequences.count * size};
-    }
-    const auto first_slot = [&](int n) { return sequences[n].first / size + n; };
-    int low = 0;
-    for (int high = sequences.count; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (first_slot(middle) <= slot ? low : high) = middle;
-    }
-    return {low, sequences[low], (slot - first_slot(low)) * size};
+    const device::Group group = device::Groups{sequences, size}[slot];
+    return {group.sequence, sequences[group.sequence], group.index * size};
   }
 
   /// Whether its slot holds no tokens.
-  [[nodiscard]] __device__ bool spare() const { return top < 0 || top >= span.length; }
+  [[nodiscard]] __device__ bool spare() const { return top >= span.length; }
 };
 
 /// The grid of a kernel that gives a warp to each token of each head.
@@ -170,11 +114,7 @@ struct WarpPerToken {
     return std::int64_t{blockIdx.x} * kWarps + device::warp_index();
   }
   [[nodiscard]] __device__ bool idle() const { return index() >= count; }
-  [[nodiscard]] __device__ Place place() const {
-    const std::int64_t row = index() / heads;
-    return {static_cast<int>(row / tokens), static_cast<int>(row % tokens),
-            static_cast<int>(index() % heads)};
-  }
+  [[nodiscard]] __device__ Place place() const { return Place::of(index(), tokens, heads); }
 };
 
 }  // namespace longwave::based::passes

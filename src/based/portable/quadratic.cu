@@ -258,7 +258,7 @@ __device__ float dot(const float* a, const float* b, int width) {
   for (int i = lane_index(); i < width; i += kWarpThreads) {
     sum += a[i] * b[i];
   }
-  return warp_sum(sum);
+  return sum_over_lanes(sum);
 }
 
 /// A pass on CUDA cores. A warp owns a token, and its lanes share the channels. No shared memory.
@@ -266,7 +266,7 @@ template <Kind What>
 __global__ void __launch_bounds__(WarpPerToken::kThreads)
     pairs_in_fp32(const __grid_constant__ Fp32Params params) {
   constexpr bool kKeyPass = What == Kind::kKeys;
-  constexpr int kPerLane = (kKeyPass ? kWidestKeys : kWidestValues) / kWarpThreads;
+  constexpr int kPerLane = (kKeyPass ? kLargestKeyDim : kLargestValueDim) / kWarpThreads;
   const Pass& pass = params.pass;
   if (params.grid.idle()) {
     return;
@@ -322,8 +322,8 @@ void with_width(int size, Function function) {
 
 template <Kind What, class T>
 void launch_on_tensor_cores(const Pass& pass, const Summaries& summaries, GpuCall& call) {
-  with_width<kLargestStateKeyDim, kWidestKeys>(pass.key_dim, [&]<int KeyWidth>() {
-    with_width<128, kWidestValues>(pass.value_dim, [&]<int ValueWidth>() {
+  with_width<kLargestStateKeyDim, kLargestKeyDim>(pass.key_dim, [&]<int KeyWidth>() {
+    with_width<128, kLargestValueDim>(pass.value_dim, [&]<int ValueWidth>() {
       call.launch(pairs<T, What, KeyWidth, ValueWidth>,
                   {.grid = Stretch::slots(pass.sequences, kOwnRows) * pass.heads,
                    .threads = kThreads,

@@ -23,7 +23,7 @@ using namespace device;
 using namespace passes;
 
 constexpr int kMostRowWarps = ceil_div(state_rows(kLargestStateKeyDim), kWarpThreads);
-constexpr int kMostColumnWarps = ceil_div(kWidestValues + 1, kWarpThreads);
+constexpr int kMostColumnWarps = ceil_div(kLargestValueDim + 1, kWarpThreads);
 static_assert(kLargestStateKeyDim <= kWarpThreads);
 
 struct Params {
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kMostRowWarps* kWarpThreads)
             add_and_read(moments, kWarpThreads, token.other.factors.gain * values[t],
                          share.other_features, share.own_features);
         last += other * token.other.factors.last;
-        const float last_sum = warp_sum(own * last);
+        const float last_sum = sum_over_lanes(own * last);
         if (lane == 0) {
           share.last_sums[t] = last_sum;
         }
@@ -249,7 +249,7 @@ __global__ void __launch_bounds__(kMostColumnWarps* kWarpThreads)
       const auto& [own, other] = tokens[t];
       const float read = add_and_read(moments, 1 + pass.key_dim,
                                       other.x[a] * y(other, other_values[t]), other.x, own.x);
-      const float sum = warp_sum(read * y(own, own_values[t]));
+      const float sum = sum_over_lanes(read * y(own, own_values[t]));
       if (lane_index() == 0) {
         sums[t][warp] = sum;
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "based/scan/work.cuh"
+#include "device/channels.cuh"
 #include "device/sync.cuh"
 
 namespace longwave::based {
@@ -10,22 +11,16 @@ inline constexpr int kTokenwiseThreads = 256;
 /// The lanes that share a token and head.
 inline constexpr int kTokenLanes = 8;
 
-struct TokenHead {
-  std::int64_t number;  ///< in the order (B, T, heads); past the end, the last again
+/// The thread's token and head; past the end, the last again.
+struct TokenHead : Place {
   bool exists;
-  int batch;
-  int token;
-  int head;
   int lane = static_cast<int>(threadIdx.x % kTokenLanes);
 
-  __device__ explicit TokenHead(const Params& params)
-      : number((std::int64_t{blockIdx.x} * kTokenwiseThreads + threadIdx.x) / kTokenLanes),
-        exists(number < params.token_heads()) {
-    number = exists ? number : params.token_heads() - 1;
-    const std::int64_t row = number / params.heads;
-    head = static_cast<int>(number - row * params.heads);
-    batch = static_cast<int>(row / params.groups.sequences.tokens);
-    token = static_cast<int>(row % params.groups.sequences.tokens);
+  __device__ static TokenHead of(const Params& params) {
+    const auto index = (std::int64_t{blockIdx.x} * kTokenwiseThreads + threadIdx.x) / kTokenLanes;
+    const std::int64_t last = params.token_heads() - 1;
+    return {Place::of(std::min(index, last), params.groups.sequences.tokens, params.heads),
+            index <= last};
   }
 };
 
@@ -41,7 +36,7 @@ __global__ void __launch_bounds__(kTokenwiseThreads)
     find_token_factors(const __grid_constant__ ForwardResults results) {
   const Params& params = results.params;
   release_next_kernel();
-  const TokenHead at(params);
+  const auto at = TokenHead::of(params);
   const std::int64_t row = std::int64_t{at.batch} * params.heads + at.head;
   float* factor = params.token_factors + row * params.groups.sequences.tokens + at.token;
   const auto write = [&](float x) {
@@ -73,7 +68,7 @@ template <Backend, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads, 4)
     sum_key_parts(const __grid_constant__ KeyGradients gradients) {
   const Params& params = gradients.params;
-  const TokenHead at(params);
+  const auto at = TokenHead::of(params);
   const int column = 2 * at.lane;
   wait_for_previous_kernel();
   if (!at.exists || column >= params.key_dim) {

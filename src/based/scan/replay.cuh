@@ -9,11 +9,11 @@
 // and for d_k and d_v with the sums of f(q_i) times the gradients of numerator and denominator.
 //
 // Roles      Two warpgroups answer 64 rows each. The first has half as many of the chunk's tokens
-// to
-//            meet, and so also loads the chunks. A third holds M.
+//            to meet, and so also loads the chunks. A third holds M.
 // Shared     Two chunks, the own rows and the rounded M: 86 KB, and 121 KB on Hopper.
 // Barriers   chunk begins:   its data has arrived, and the buffers of the one before are free. Rows
 //                            store their results after it, while M is being published.
+//            first arrived:  stands in for that at the first chunk, where M loads before it waits.
 //            history ready:  M before the chunk is published. Rows meet the chunk's own tokens
 //                            first, which in the first chunk overlaps the wait for the scan.
 #pragma once
@@ -37,6 +37,7 @@ inline constexpr int kRowWarps = kChunk / kBlock;
 inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kWarpgroupThreads;
 
 constexpr Meeting chunk_begins() { return {0, kReplayThreads}; }
+constexpr Meeting first_arrived() { return {4, 2 * kWarpgroupThreads}; }
 constexpr Meeting history_ready(int row_group) { return {2 + row_group, 2 * kWarpgroupThreads}; }
 
 template <class T>
@@ -60,7 +61,8 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
       work.groups_after == 0 && !differentiates(TheJob) && work.summed().last_state.data != nullptr;
   shared.last_column.set(kWarpThreads * warp + lane_index(), 1);
   if (work.chunks > 0) {
-    chunk_begins().arrive_and_wait();
+    fence_for_async_units();
+    chunk_begins().arrive();
   }
   Moments<T, Backwards> moments(warp);
   const int earlier = work.group.index;
@@ -85,6 +87,9 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
     if (chunk > 0 || has_history) {
       history_ready(0).arrive();
       history_ready(1).arrive();
+    }
+    if (chunk == 0) {
+      first_arrived().arrive_and_wait();
     }
     if (!is_last || stores_state) {
       moments.absorb(shared.chunk(chunk), shared.last_column);
@@ -141,6 +146,9 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
   };
   load_chunk<TheJob>(work, 0, warp);
   begin(0);
+  if (work.chunks > 0 && warp < kWarpgroupWarps) {
+    first_arrived().arrive();
+  }
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     Rows rows(work.params, shared.own[warp], shared.chunk(chunk), shared.last_column,

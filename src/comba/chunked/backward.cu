@@ -112,16 +112,17 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
       {MutableStrided(args.d_q), MutableStrided(args.d_k), MutableStrided(d_p)},
       MutableStrided(args.d_v),
       MutableGateTensor(args.d_g),
-      batch * length};
+      static_cast<int>(batch),
+      static_cast<int>(length)};
   const auto blocks = [](std::int64_t threads) {
     return static_cast<unsigned>(ceil_div(threads, kFinishThreads));
   };
   call.launch(finish_gates<kBackend, T>,
-              {.grid = blocks(finish.tokens * heads), .threads = kFinishThreads}, finish);
+              {.grid = blocks(batch * length * heads), .threads = kFinishThreads}, finish);
   if (params.heads_per_key > 1 || (args.l2norm && slices > 1)) {
     call.launch(
         finish_keys<kBackend, T>,
-        {.grid = dim3(blocks(finish.tokens * args.k.shape[2] * kWarpThreads), args.p ? 3 : 2),
+        {.grid = dim3(blocks(batch * length * args.k.shape[2] * kWarpThreads), args.p ? 3 : 2),
          .threads = kFinishThreads},
         finish);
   }

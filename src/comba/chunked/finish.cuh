@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comba/chunked/gradients.cuh"
+#include "device/channels.cuh"
 
 namespace longwave::comba {
 
@@ -12,26 +13,16 @@ struct FinishParams {
   MutableStrided d_keys[kRoles];
   MutableStrided d_v;
   MutableGateTensor d_g;
-  std::int64_t tokens;  ///< B T
-};
-
-/// Number `index` in the order (B, T, heads).
-struct TokenHead {
   int batch;
-  int token;
-  int head;
-  bool exists;  ///< in a sequence
-
-  __device__ TokenHead(const FinishParams& params, std::int64_t index, int heads) {
-    const Sequences& sequences = params.parts.chunks().sequences;
-    const std::int64_t row = index / heads;
-    batch = static_cast<int>(row / sequences.tokens);
-    token = static_cast<int>(row % sequences.tokens);
-    head = static_cast<int>(index % heads);
-    exists =
-        row < params.tokens && (!sequences.packed() || token < sequences.bounds[sequences.count]);
-  }
+  int tokens;
 };
+
+/// Whether a token exists, and lies in a sequence.
+__device__ inline bool is_used(const FinishParams& params, const Place& at) {
+  const Sequences& sequences = params.parts.chunks().sequences;
+  return at.batch < params.batch &&
+         (!sequences.packed() || at.token < sequences.bounds[sequences.count]);
+}
 
 /// Sums d_g over the slices, and applies the deferred part of beta to d_v. A thread takes a token
 /// and value head.
@@ -39,8 +30,9 @@ template <Backend, class T>
 __global__ void __launch_bounds__(kFinishThreads)
     finish_gates(const __grid_constant__ FinishParams params) {
   const GradientParams& parts = params.parts;
-  const TokenHead at(params, std::int64_t{blockIdx.x} * kFinishThreads + threadIdx.x, parts.heads);
-  if (!at.exists) {
+  const Place at = Place::of(std::int64_t{blockIdx.x} * kFinishThreads + threadIdx.x, params.tokens,
+                             parts.heads);
+  if (!is_used(params, at)) {
     return;
   }
   const float beta = parts.beta.convert<T>(parts.beta.load(at.batch, at.token, at.head));
@@ -68,10 +60,10 @@ template <Backend, class T>
 __global__ void __launch_bounds__(kFinishThreads)
     finish_keys(const __grid_constant__ FinishParams params) {
   const GradientParams& parts = params.parts;
-  const TokenHead at(params,
-                     std::int64_t{blockIdx.x} * (kFinishThreads / kWarpThreads) + warp_index(),
-                     parts.heads / parts.heads_per_key);
-  if (!at.exists) {
+  const Place at =
+      Place::of(std::int64_t{blockIdx.x} * (kFinishThreads / kWarpThreads) + warp_index(),
+                params.tokens, parts.heads / parts.heads_per_key);
+  if (!is_used(params, at)) {
     return;
   }
   const int key = 8 * lane_index();

@@ -58,6 +58,8 @@ template <class T, int Slots>
 struct FeedShared {
   Square<T> tiles[Slots];
   StateFactors factors[4];  ///< of the steps in flight
+  /// Of the block's first token in Q, K, P and the values. Registers are too few to keep them.
+  const T* first_rows[4];
 };
 
 template <class T, int Slots, Menu TheMenu>
@@ -65,6 +67,16 @@ class Feed {
  public:
   __device__ Feed(const Params& params, const Work& work, FeedShared<T, Slots>& shared)
       : params_(params), work_(work), shared_(shared) {
+    if (threadIdx.x == 0) {
+      const Span& span = work.segment.span;
+      const int key_head = work.head / params.heads_per_key;
+      shared.first_rows[0] = params.q.at<T>(span.batch, span.first, key_head);
+      shared.first_rows[1] = params.k.at<T>(span.batch, span.first, key_head);
+      shared.first_rows[2] = params.p.at<T>(span.batch, span.first, key_head);
+      shared.first_rows[3] =
+          params.v.at<T>(span.batch, span.first, work.head) + max(work.first_column, 0);
+    }
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < Slots - 1; ++i) {
       start(i / TheMenu.size, i % TheMenu.size, i);
@@ -92,10 +104,11 @@ class Feed {
     const auto [source, panel] = kMenu.items[position];
     const int thread = static_cast<int>(threadIdx.x);
     Square<T>& tile = shared_.tiles[slot];
-    const auto load = [&](const Strided& from, int head, int column, int columns) {
-      const Span tokens = work_.tokens(step);
-      copy_async<kWarpgroupThreads>(tile, from.at<T>(tokens.batch, tokens.first, head) + column,
-                                    from.strides[1], tokens.length, columns, thread);
+    const auto load = [&](const Strided& from, int column, int columns) {
+      const unsigned token = work_.chunk_at(step) * kChunk;
+      const T* first_row = shared_.first_rows[static_cast<int>(source)];
+      copy_async<kWarpgroupThreads>(tile, first_row + token * from.strides[1] + column,
+                                    from.strides[1], work_.tokens(step).length, columns, thread);
     };
     if (step < work_.chunks()) {
       const Premixed& premixed = work_.premixed[work_.chunk_at(step)];
@@ -106,13 +119,12 @@ class Feed {
             [&](unsigned at) { copy_eight_async(shared_address(&tile) + at, from + at, 16); });
       } else if (source == Source::kValues) {
         const int column = work_.first_column;
-        load(params_.v, work_.head, max(column, 0),
-             column < 0 ? 0 : params_.timeline.value_dim - column);
+        load(params_.v, 0, column < 0 ? 0 : params_.timeline.value_dim - column);
       } else {
         load(source == Source::kQ   ? params_.q
              : source == Source::kK ? params_.k
                                     : params_.p,
-             key_head_, kPanel * panel, params_.timeline.key_dim - kPanel * panel);
+             kPanel * panel, params_.timeline.key_dim - kPanel * panel);
       }
       if (kWithFactors && position == 0 && 16 * thread < sizeof(StateFactors)) {
         copy_eight_async(shared_address(&shared_.factors[step % 4]) + 16 * thread,
@@ -128,7 +140,6 @@ class Feed {
   const Params& params_;
   const Work& work_;
   FeedShared<T, Slots>& shared_;
-  int key_head_ = work_.head / params_.heads_per_key;
   unsigned taken_ = 0;
 };
 

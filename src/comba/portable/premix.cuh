@@ -68,7 +68,6 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     }
 
     const RowGates gates(shared.gates, kBlock * row);
-
     finish_norms(norms, gates, kBlock * row, shared.scratch);
     Premixed& premixed = work.premixed[chunk];
     const RowFactors rows =

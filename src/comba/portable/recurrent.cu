@@ -16,6 +16,7 @@
 #include "comba/chunked/gates.cuh"
 #include "comba/portable/recurrent.h"
 #include "comba/states.h"
+#include "device/channels.cuh"
 #include "device/numeric.cuh"
 #include "device/sequences.h"
 #include "device/strided.h"
@@ -43,29 +44,10 @@ struct Cursor {
   }
 };
 
-/// A tensor (B, T, H, D) of any strides.
-template <class Void>
-struct Channels {
-  BasicStrided<Void> rows;
-  std::int64_t stride;
-
-  explicit Channels(const BasicTensorView<Void>& view) : rows(view), stride(view.strides[3]) {}
-
-  template <class T>
-  [[nodiscard]] __device__ auto from(const Span& span, int head, int channel) const {
-    auto* first = rows.template at<T>(span.batch, span.first, head) + channel * stride;
-    return Cursor<std::remove_pointer_t<decltype(first)>>{first, rows.strides[1]};
-  }
-};
-
-/// The sum over all lanes that lie a multiple of `Distance` apart.
-template <int Distance = 1>
-__device__ float sum_over_lanes(float x) {
-#pragma unroll
-  for (int distance = Distance; distance < kWarpThreads; distance *= 2) {
-    x += __shfl_xor_sync(kAllLanes, x, distance);
-  }
-  return x;
+template <class T, class Void>
+__device__ auto follow(const Channels<Void>& tensor, const Span& span, int head, int channel) {
+  auto* first = tensor.template at<T>({span.batch, span.first, head}, channel);
+  return Cursor<std::remove_pointer_t<decltype(first)>>{first, tensor.token_stride()};
 }
 
 struct Params {
@@ -120,7 +102,7 @@ class StateTile {
     }
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      const float sum = sum_over_lanes<kLanesPerKey>(sums[i]);
+      const float sum = sum_over_lanes<kWarpThreads, kLanesPerKey>(sums[i]);
       if (lane_index() < kLanesPerKey) {
         columns[lane_index() * kQuad + i] = sum;
       }
@@ -254,7 +236,7 @@ __global__ void __launch_bounds__(kLargestKeyDim, 3)
 
   const std::int64_t slot = params.state_indices.data ? params.state_indices[sequence] : sequence;
   if (slot < 0 || slot >= params.slots) {
-    auto outputs = params.o.from<T>(span, head, column);
+    auto outputs = follow<T>(params.o, span, head, column);
 #pragma unroll 1
     for (int t = 0; writes_output && t < span.length; ++t) {
       outputs.next() = T{};
@@ -265,11 +247,11 @@ __global__ void __launch_bounds__(kLargestKeyDim, 3)
   state.load(params.initial(static_cast<int>(slot), head));
 
   // Threads past an edge read the last channel, so that no branch separates the loads.
-  auto queries = params.q.from<T>(span, key_head, min(key, params.key_dim - 1));
-  auto keys = params.k.from<T>(span, key_head, min(key, params.key_dim - 1));
-  auto read_keys = params.p.from<T>(span, key_head, min(key, params.key_dim - 1));
-  auto values = params.v.from<T>(span, head, min(column, params.value_dim - 1));
-  auto outputs = params.o.from<T>(span, head, column);
+  auto queries = follow<T>(params.q, span, key_head, min(key, params.key_dim - 1));
+  auto keys = follow<T>(params.k, span, key_head, min(key, params.key_dim - 1));
+  auto read_keys = follow<T>(params.p, span, key_head, min(key, params.key_dim - 1));
+  auto values = follow<T>(params.v, span, head, min(column, params.value_dim - 1));
+  auto outputs = follow<T>(params.o, span, head, column);
   const auto masked = [&](T x) { return key < params.key_dim ? static_cast<float>(x) : 0; };
 
   for (int t = span.first; t < span.first + span.length; ++t) {
@@ -294,12 +276,6 @@ __global__ void __launch_bounds__(kLargestKeyDim, 3)
     }
   }
   state.store(params.final(static_cast<int>(slot), head));
-}
-
-auto kernel_for(DType dtype) {
-  return dtype == DType::kFloat32   ? recurrent<float>
-         : dtype == DType::kFloat16 ? recurrent<Float16>
-                                    : recurrent<BFloat16>;
 }
 
 bool has_whole_quads(const std::optional<TensorView>& states) {
@@ -337,10 +313,10 @@ void launch_recurrent(const CombaArgs& args, const std::optional<TensorView>& st
       .l2norm = args.l2norm,
       .whole_quads = has_whole_quads(args.initial_state) && has_whole_quads(args.final_state),
   };
-  call.launch(kernel_for(args.v.dtype),
-              {.grid = static_cast<unsigned>(sequences.count) * params.heads * params.slices,
-               .threads = round_up(params.key_dim, kWarpThreads)},
-              params);
+  const LaunchShape shape{
+      .grid = static_cast<unsigned>(sequences.count) * params.heads * params.slices,
+      .threads = round_up(params.key_dim, kWarpThreads)};
+  with_float_type(args.v.dtype, [&]<class T> { call.launch(recurrent<T>, shape, params); });
 }
 
 }  // namespace longwave::comba

@@ -122,11 +122,7 @@ __device__ float dot(const Keys& a, const Keys& b) {
   for (int i = 0; i < kLaneKeys; ++i) {
     sum += a.x[i] * b.x[i];
   }
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  }
-  return sum;
+  return sum_over_lanes(sum);
 }
 
 __device__ float l2norm_factor(const Keys& x) { return rsqrtf(dot(x, x) + kL2NormEpsilon); }

@@ -17,24 +17,22 @@ __device__ void mix(const Params& params, Shared<C>& shared, const Work& work, i
     shared.keys.wait_filled(chunk);
     const RowGates row_gates(gates, kBlock * row);
     Norms norms;
+    const float* key_logs = gates.log_decay;
     if (params.l2norm) {
-      // Only the loads come before the products, with which they would compete for shared memory.
+      // Before the products, with which the loads and shuffles would compete for shared memory.
       norms.k = lane_squares(keys.k, kBlock * row);
       norms.p = lane_squares(keys.read_keys(params), kBlock * row);
       if constexpr (C::kQueries) {
         norms.q = lane_squares(keys.q, kBlock * row);
       }
+      finish_norms(norms, row_gates, kBlock * row, shared.scratch[turn]);
+      key_logs = shared.scratch[turn].key_logs;
     }
     Accumulator reads[kChunkBlocks];
     Accumulator scores[kChunkBlocks];
     start_abt<Sums::kReplace>(reads, keys.read_keys(params), keys.k);
     if constexpr (C::kQueries) {
       start_abt<Sums::kReplace>(scores, keys.q, keys.k);
-    }
-    const float* key_logs = gates.log_decay;
-    if (params.l2norm) {
-      finish_norms(norms, row_gates, kBlock * row, shared.scratch[turn]);
-      key_logs = shared.scratch[turn].key_logs;
     }
     shared.mixers.wait_free(chunk);
     const RowFactors rows = make_factors<typename C::T, C::kPass>(

@@ -55,7 +55,8 @@ class Walker {
                  {.grid = static_cast<unsigned>(params_.segment_heads(C::kPass)) * params_.slices,
                   .threads = C::kThreads,
                   .shared_bytes = sizeof(Shared<C>),
-                  .overlaps_previous = overlaps_previous},
+                  .overlaps_previous = overlaps_previous,
+                  .paired = takes_snapshots(C::kPass) && C::kRecurring > 0},
                  params_);
   }
 

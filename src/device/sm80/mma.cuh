@@ -74,9 +74,12 @@ __device__ inline void store_block(AnyTile& tile, int row, int column, const Fra
                "r"(tile.address(row, column, lane % 16, lane / 16 * 8))
                : "memory");
 #else
+  // Opaque, or the compiler would keep all of a loop's addresses in registers.
+  int lane_row = row_of(0);
+  asm volatile("" : "+r"(lane_row));
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const auto address = tile.address(row, column, row_of(2 * i), i / 2 * 8) + lane % 4 * 4;
+    const auto address = tile.address(row + i % 2 * 8, column, lane_row, i / 2 * 8) + lane % 4 * 4;
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(f.pairs[i]) : "memory");
   }
 #endif

@@ -31,7 +31,7 @@ template <class C>
 struct BackwardShared {
   typename Gradients<C>::Own own[2];
   Stages<typename C::T, C::kStreamed, C::kHeadDim> stages;
-  alignas(16) QueryFactors factors[2][C::kStreamed];
+  alignas(16) QueryFactors factors[2][C::kJob == Job::kQueries ? 2 : C::kStreamed];
   TaskList tasks;
 };
 

@@ -24,19 +24,54 @@ struct KeyTensors {
 };
 
 template <class T, int Rows, int HeadDim>
-struct Stages {
+class Stages {
+ public:
   Tile<T, Rows, HeadDim> k[2], v[2];  ///< or Q and dO, for a block that holds keys
   KeyTile key_tiles[2];
 
+  /// For the steps of a task in order, with a meeting of the block between them.
   template <class Params>
   __device__ void load_keys(const Params& params, const Task& task, int step, int slot) {
-    const KeyPlace place = task.keys(params.problem, step, Rows);
-    load(k[slot], params.k[place.cached], place.origin, place.tile.keys, params.problem);
-    load(v[slot], params.v[place.cached], place.origin, place.tile.keys, params.problem);
-    if (threadIdx.x == 0) {
-      key_tiles[slot] = place.tile;
+    if (step % kLookAhead == 0) {
+      look_up(params, task, step + static_cast<int>(threadIdx.x));
+      __syncthreads();
+    }
+    const Source source = sources_[step % kLookAhead];
+    const int thread = static_cast<int>(threadIdx.x);
+    const int columns = params.problem.head_dim;
+    copy_async<kWarpgroupThreads>(k[slot], source.k, source.k_stride, source.tile.keys, columns,
+                                  thread);
+    copy_async<kWarpgroupThreads>(v[slot], source.v, source.v_stride, source.tile.keys, columns,
+                                  thread);
+    if (thread == 0) {
+      key_tiles[slot] = source.tile;
     }
   }
+
+ private:
+  /// Finding a tile costs a third as much as using it, so each lane of one warp finds another.
+  static constexpr int kLookAhead = kWarpThreads;
+
+  struct alignas(16) Source {
+    const T* k;
+    const T* v;
+    std::int64_t k_stride;
+    std::int64_t v_stride;
+    KeyTile tile;
+  };
+
+  template <class Params>
+  __device__ void look_up(const Params& params, const Task& task, int step) {
+    if (threadIdx.x < kLookAhead && step < task.piece.tiles) {
+      const KeyPlace place = task.keys(params.problem, step, Rows);
+      const Tokens& keys = params.k[place.cached];
+      const Tokens& values = params.v[place.cached];
+      sources_[threadIdx.x] = {keys.at<T>(place.origin), values.at<T>(place.origin),
+                               keys.token_stride(), values.token_stride(), place.tile};
+    }
+  }
+
+  Source sources_[kLookAhead];
 };
 
 /// The tasks of a block that holds queries. They stay in shared memory, because the products need
