@@ -68,7 +68,7 @@ class ChangeLog:
         # A cache that a recomputation makes for itself is free to change.
         self._own_pass = _NO_BACKWARD_PASS
         if not torch.compiler.is_compiling():
-            self._own_pass = torch._C._current_graph_task_id()
+            self._own_pass = _current_pass()
             # An operator in a compiled graph is given nothing but tensors.
             stamps._change_log = self  # type: ignore[attr-defined]
 
@@ -102,7 +102,16 @@ class ChangeLog:
             )
 
     def _is_recomputing(self) -> bool:
-        return torch._C._current_graph_task_id() not in (_NO_BACKWARD_PASS, self._own_pass)
+        return is_recomputing() and _current_pass() != self._own_pass
+
+
+def is_recomputing() -> bool:
+    """Whether a backward pass is running, as when activation checkpointing repeats a call."""
+    return _current_pass() != _NO_BACKWARD_PASS
+
+
+def _current_pass() -> int:
+    return torch._C._current_graph_task_id()
 
 
 def _is_capturing(x: Tensor) -> bool:
@@ -112,7 +121,7 @@ def _is_capturing(x: Tensor) -> bool:
 def _copy_tables(table: Tensor, counts: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if changes := getattr(stamps, "_change_log", None):
         changes.before_reading(stamps)
-    elif torch._C._current_graph_task_id() != _NO_BACKWARD_PASS:
+    elif is_recomputing():
         raise RuntimeError(f"A recomputation found a FrameCache that it cannot check. {_ADVICE}")
     return table.clone(), counts.clone(), stamps.clone()
 

@@ -88,7 +88,6 @@ def causal_video_cache_attention(
     """
     frames = (*autocast(q, k_new, v_new), k_cache, v_cache)
     rest = (frame_table, cache_frames, frame_tokens, scale, return_lse, frame_bias)
-    result: tuple[Tensor, Tensor]
     if not is_differentiated((*frames, frame_bias)):
         result = _attention(*frames, *rest)
     elif torch.compiler.is_compiling():
@@ -102,7 +101,8 @@ def causal_video_cache_attention(
             frame_bias=frame_bias,
         )
         result = _record(*frames, *rest, verify=verify)
-    return result if return_lse else result[0]
+    outputs: tuple[Tensor, Tensor] = result
+    return outputs if return_lse else outputs[0]
 
 
 def attend_to_snapshot(

@@ -51,7 +51,7 @@ def new_cache(device):
 
 
 class Step:
-    """A cache that holds three of five frames, a chunk, and the exact gradients of its attention."""
+    """A cache that holds three of five frames, a chunk, and its exact gradients."""
 
     def __init__(self, device):
         self.random = inputs.Random(device, seed=0)
@@ -362,6 +362,7 @@ def test_opcheck(step):
     o, lse = ops.causal_video_cache_attention(*call, True, None)
     calls = [
         (ops.causal_video_cache_attention, (*call, True, None)),
+        (ops.video_training_attention, (*step.chunk, *call[3:], True, None)),
         (ops.video_snapshot_attention, (*call, False, None, *stamps)),
         (ops.video_backward, (*call, None, o, lse, q, None, None, None, False, True)),
         (ops.video_backward, (*call, None, o, lse, q, lse, *stamps, True, False)),
