@@ -11,11 +11,13 @@ from longwave.compat._fla_comba import (
     fused_recurrent_comba,
     fused_recurrent_gated_delta_rule,
 )
+from longwave.compat._flat_cache import flat_cache_attention
 from longwave.compat._patch import patch
 
 __all__ = [
     "chunk_comba",
     "chunk_gated_delta_rule",
+    "flat_cache_attention",
     "fused_chunk_based",
     "fused_recurrent_comba",
     "fused_recurrent_gated_delta_rule",
