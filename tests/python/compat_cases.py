@@ -32,7 +32,7 @@ def layer_arguments(name, length, *, bounds=None, values_per_key=2, **placement)
     random, dtype = inputs.Random(args.v.device.type, seed=2), args.v.dtype
     return arguments | {
         "g": random.normal(*args.g.shape, dtype=dtype),
-        "beta": random.normal(*args.g.shape, dtype=dtype),
+        "beta": random.normal(*args.g.shape, dtype=dtype) - 1,
         "A_log": random.normal(args.g.shape[2], dtype=dtype),
         "dt_bias": random.normal(args.g.shape[2], dtype=dtype) - 3,
         "initial_state": arguments["initial_state"].mT.contiguous(),

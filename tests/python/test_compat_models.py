@@ -20,7 +20,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The correction
 DEVICE, DTYPE = "cuda", torch.bfloat16
 SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "vocab_size": 256}  # and FLA's default heads
 PROMPT, DECODED = 150, 4
-LOGIT_LIMIT, GRADIENT_LIMIT = 4e-2, 1e-1
+LOGIT_LIMIT = 4e-2  # rounding moves the logits by 1e-2, and the wrong order of reading by 7e-2
+GRADIENT_LIMIT = 6e-2
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +115,7 @@ def test_a_training_step_follows_the_exact_gradients(model, tokens, monkeypatch)
         later_loss, _ = loss_and_gradients()
 
     errors = dict(zip(weights, map(relative_error, got, want), strict=True))
-    print("errors:", {n: f"{e:.1e}" for n, e in errors.items()}, loss, later_loss)
+    print(f"largest error {max(errors.values()):.1e}; loss {loss:.2f}, then {later_loss:.2f}")
     assert all(error < GRADIENT_LIMIT for error in errors.values()), errors
     assert later_loss < loss - 0.1
 
