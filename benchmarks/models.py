@@ -1,16 +1,13 @@
 """Prefill of flash-linear-attention's (FLA's) own models, with and without `compat.patch`."""
 
-from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import Cases, Contender
 from longwave import compat
-
-Cases = Iterator[tuple[str, list[Contender]]]
 
 SHAPES = [(4, 4096)]  # B, T
 SIZES = {"num_hidden_layers": 4}  # the rest is FLA's: hidden size 2048, 6 heads, K 256, V 512
