@@ -256,6 +256,16 @@ def test_overwritten_tokens_give_nan_or_raise(change, requests, wrap, step):
     step.assert_gradients(o, requests)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("frame", [1, 2])
+def test_the_default_compiler_keeps_the_check(frame):
+    step = Step("cuda")
+    torch.compiler.reset()
+    o = step.attend(torch.compile(fullgraph=True), torch.tensor([step.END], device="cuda"))
+    step.caches[1][:, frame * S : (frame + 1) * S] = 0
+    step.assert_gradients(o, [0, 1] if frame == 2 else [])
+
+
 @pytest.mark.parametrize("frame", [1, 2])
 def test_a_write_later_in_the_same_compiled_function(frame, step):
     def and_write(attend):
@@ -267,6 +277,19 @@ def test_a_write_later_in_the_same_compiled_function(frame, step):
         return compiled(block)
 
     step.assert_gradients(step.attend(and_write), [0, 1] if frame == 2 else [])
+
+
+def test_a_compiled_function_may_write_the_chunk_first(step):
+    def after_writing(attend):
+        def block(q, k, v):
+            for cache, new in zip(step.caches, (k, v), strict=True):
+                cache[:, step.END - T : step.END] = new.detach()
+            return attend(q, k, v)
+
+        return compiled(block)
+
+    o = step.attend(after_writing)
+    step.write(step.END + T).assert_gradients(o)
 
 
 @each("wrap", CHECKED)
@@ -344,14 +367,32 @@ def test_views_of_the_caches(layout, step):
     step.assert_gradients(step.attend(DIRECT["eager"]))
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_opcheck(training, step):
+def test_a_tensor_given_several_times_gets_every_gradient_when_compiled(step):
+    x, cache = step.leaves[0], step.caches[0].requires_grad_()
+    got, want = (
+        torch.autograd.grad(attend(x, x, x, cache, cache, step.END, S), (x, cache), step.d_o)
+        for attend in (compiled(flat_cache_attention), flat_cache_attention)
+    )
+    assert max(map(relative_error, got, want)) <= 2 * VIDEO_LIMITS[BF16]
+
+
+def test_second_derivatives_raise(step):
+    o = step.attend(DIRECT["eager"])
+    (d_q,) = torch.autograd.grad(o, step.leaves[0], step.d_o, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        d_q.sum().backward()
+
+
+def test_opcheck(step):
     ops, end = torch.ops.longwave, torch.tensor([step.END], device=step.device)
-    pools = [x.nan_to_num().unflatten(1, (-1, S)) for x in step.caches]
-    request = (*pools, end, 0, T, 5 * S, S)
+    chunk, caches = [x.detach() for x in step.chunk], [x.nan_to_num() for x in step.caches]
+    request = (*(x.unflatten(1, (-1, S)) for x in caches), end, 0, T, 5 * S, S)
+    table, count, sums = ops.locate_flat_frames(*request, True)
+    results = step.tokens(T), step.random.normal(BATCH, HEADS, T), step.d_o
     calls = [
-        (ops.locate_flat_frames, (*request, training)),
-        (ops.check_flat_frames, (*pools, *ops.locate_flat_frames(*request, True), step.d_o)),
+        (ops.locate_flat_frames, (*request, False)),
+        (ops.locate_flat_frames, (*request, True)),
+        (ops.flat_cache_backward, (*chunk, table, count, *results, *caches, sums, [True, False])),
     ]
     for operator, arguments in calls:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

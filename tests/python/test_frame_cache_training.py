@@ -226,7 +226,7 @@ def test_a_compiled_checkpoint_followed_by_an_append_is_refused(step):
         step.cache.append(k, v)
         return o
 
-    step.assert_refused(compiled(block)(*step.chunk))
+    step.assert_refused(compiled(block)(*step.chunk), "FrameCache|inplace")
 
 
 def test_an_append_by_another_thread_is_not_missed(step):

@@ -4,6 +4,7 @@ The caller writes these caches, so they have no stamps, and their version counte
 every write. The backward pass compares checksums of the tokens that the forward pass read.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,6 +28,10 @@ def recomputation_error(reason: str) -> RuntimeError:
     )
 
 
+def as_pools(caches: Iterable[Tensor], frame_tokens: int) -> list[Tensor]:
+    return [torch.unflatten(x.detach(), 1, (-1, frame_tokens)) for x in caches]
+
+
 def checksums(k_pool: Tensor, v_pool: Tensor, table: Tensor, count: Tensor) -> Tensor:
     """(B, P, S, 2): the bits of each token's sums over its keys and its values. NaN if unread.
 
@@ -40,53 +45,76 @@ def checksums(k_pool: Tensor, v_pool: Tensor, table: Tensor, count: Tensor) -> T
 def attend_with_checksums(
     frames: tuple[Tensor, ...], table: Tensor, count: Tensor, sums: Tensor
 ) -> Tensor:
-    if torch.compiler.is_compiling():
-        # A traced Function keeps only one of the gradients of a tensor that it is given twice.
-        frames = tuple(x.view_as(x) for x in frames)
-    o: Tensor = _Attention.apply(*frames, table, count, sums)  # type: ignore[no-untyped-call, unused-ignore]
+    """`frames` are the chunk's q, k and v, and the two flat caches."""
+    # A traced Function keeps only one of the gradients of a tensor that it is given twice.
+    distinct: list[Tensor] = []
+    for x in frames:
+        distinct.append(x.view_as(x) if any(x is y for y in distinct) else x)
+    o: Tensor = _Attention.apply(*distinct, table, count, sums)  # type: ignore[no-untyped-call, unused-ignore]
     return o
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Tensor) -> Any:
-        q, k, v, k_pool, v_pool, table, count, sums = args
-        tables = table.expand(q.shape[0], -1), count.expand(q.shape[0])
-        o, lse = _attention(q, k, v, k_pool, v_pool, *tables, k_pool.shape[2], None, True, None)
+        q, k, v, *caches, table, count, sums = args
+        batch, _, frame_tokens, _ = sums.shape
+        history = *as_pools(caches, frame_tokens), table.expand(batch, -1), count.expand(batch)
+        o, lse = _attention(q, k, v, *history, frame_tokens, None, True, None)
         # A non-reentrant checkpoint computes these again. The attributes keep their first values.
         ctx.save_for_backward(q, k, v, table, count, o, lse)
-        ctx.pools, ctx.sums = (k_pool.detach(), v_pool.detach()), sums
-        ctx.wanted = k_pool.requires_grad, v_pool.requires_grad
-        ctx.is_recomputed = not torch.compiler.is_compiling() and is_recomputing()
+        ctx.sums, ctx.wanted = sums, [x.requires_grad for x in caches]
+        if torch.compiler.is_compiling():
+            # The caches themselves: a compiler would check the version of a view.
+            ctx.caches, ctx.is_recomputed = caches, False
+        else:
+            ctx.caches, ctx.is_recomputed = [x.detach() for x in caches], is_recomputing()
         return o
 
     @staticmethod
     def backward(ctx: Any, d_o: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_recomputed:
             raise recomputation_error("the checkpoint is reentrant. Pass use_reentrant=False")
-        q, k, v, table, count, o, lse = ctx.saved_tensors
-        counts = _checked_counts(*ctx.pools, table, count, ctx.sums, d_o.detach())
-        tables = table.expand(q.shape[0], -1), counts
-        call = (q, k, v, *ctx.pools, *tables, ctx.pools[0].shape[2], None, None)
-        arguments = (*call, o, lse, d_o, None, None, None, *ctx.wanted)
-        gradients = call_forward_only("flat_cache_attention's gradient", _backward, *arguments)
-        return *gradients, None, None, None
+        arguments = (*ctx.saved_tensors, d_o, *ctx.caches, ctx.sums, ctx.wanted)
+        found = call_forward_only("flat_cache_attention's gradient", _checked_backward, *arguments)
+        wanted = zip(found, (True, True, True, *ctx.wanted), strict=True)
+        return *(x if is_wanted else None for x, is_wanted in wanted), None, None, None
 
 
-# An operator that takes `d_o`, so that no compiler moves it into the forward pass.
-@torch.library.custom_op("longwave::check_flat_frames", mutates_args=())
-def _checked_counts(
-    k_pool: Tensor, v_pool: Tensor, table: Tensor, count: Tensor, sums: Tensor, d_o: Tensor
-) -> Tensor:
+# One operator, so that no compiler can move the check away from the pass that it guards.
+@torch.library.custom_op("longwave::flat_cache_backward", mutates_args=())
+def _checked_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor,
+    count: Tensor,
+    o: Tensor,
+    lse: Tensor,
+    d_o: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    sums: Tensor,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the chunk and of the caches. That of a cache is empty unless `wanted`."""
+    batch, _, frame_tokens, _ = sums.shape
+    k_pool, v_pool = as_pools((k_cache, v_cache), frame_tokens)
     changed = (checksums(k_pool, v_pool, table, count) != sums).flatten(1).any(1)
     if changed.is_cpu and changed.any():
         raise ValueError(
             "k_cache and v_cache: expected the tokens that flat_cache_attention reads to stay "
             f"until its backward pass, got other values for request {changed.nonzero()[0].item()}"
         )
-    return torch.where(changed, BAD_COUNT, count)
+    tables = table.expand(batch, -1), torch.where(changed, BAD_COUNT, count)
+    call = (q, k, v, k_pool, v_pool, *tables, frame_tokens, None, None)
+    d_q, d_k, d_v, *d_pools = _backward(*call, o, lse, d_o, None, None, None, *wanted)
+    d_k_cache, d_v_cache = (q.new_empty(0) if x is None else x.flatten(1, 2) for x in d_pools)
+    return d_q, d_k, d_v, d_k_cache, d_v_cache
 
 
-@_checked_counts.register_fake
-def _(k_pool: Tensor, v_pool: Tensor, table: Tensor, count: Tensor, *rest: Tensor) -> Tensor:
-    return count.new_empty(k_pool.shape[0])
+@_checked_backward.register_fake
+def _(q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *_, cache, _, wanted = rest
+    shapes = [q.shape] * 3 + [cache.shape if is_wanted else (0,) for is_wanted in wanted]
+    return tuple(q.new_empty(shape) for shape in shapes)

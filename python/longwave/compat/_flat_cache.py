@@ -11,6 +11,7 @@ from longwave._snapshot import is_recomputing
 from longwave._video import causal_video_cache_attention
 from longwave.compat._checksums import (
     BAD_COUNT,
+    as_pools,
     attend_with_checksums,
     checksums,
     recomputation_error,
@@ -55,11 +56,11 @@ def flat_cache_attention(
     _check_window(window, sink, tokens, frame_tokens)
 
     q, k_new, v_new = autocast(q, k_new, v_new)
-    k_pool, v_pool = (torch.unflatten(x, 1, (-1, frame_tokens)) for x in (k_cache, v_cache))
-    frames = q, k_new, v_new, k_pool, v_pool
+    k_pool, v_pool = as_pools((k_cache, v_cache), frame_tokens)
+    frames = q, k_new, v_new, k_cache, v_cache
     training = is_differentiated(frames)
     end_tensor, end = (end, 0) if isinstance(end, Tensor) else (None, end)
-    request = k_pool.detach(), v_pool.detach(), end_tensor, end, tokens, window, sink, training
+    request = k_pool, v_pool, end_tensor, end, tokens, window, sink, training
     if torch.compiler.is_compiling():
         table, count, sums = _locate_in_a_graph(*request)
     elif not training and is_recomputing():
@@ -70,7 +71,7 @@ def flat_cache_attention(
     if training:
         return attend_with_checksums(frames, table, count, sums)
     tables = table.expand(batch, -1), count.expand(batch)
-    return causal_video_cache_attention(*frames, *tables, frame_tokens)
+    return causal_video_cache_attention(q, k_new, v_new, k_pool, v_pool, *tables, frame_tokens)
 
 
 def _check_shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor, frame_tokens: int) -> None:
