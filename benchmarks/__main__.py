@@ -44,6 +44,8 @@ def main() -> None:
         for label, contenders in SUITES[suite](options.peers):
             cases[label] = results.measure(contenders, ceilings)
             results.print_results(label, cases[label])
+        if not cases:
+            continue
         means = results.geometric_means(list(cases.values()))
         results.print_results("geometric mean", means)
         report[suite] = {"cases": cases, "geometric_mean": means}

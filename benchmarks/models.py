@@ -9,31 +9,23 @@ from torch import Tensor
 from benchmarks.contenders import Cases, Contender
 from longwave import compat
 
-SHAPES = [(4, 4096)]  # B, T
+SHAPE = (4, 4096)  # B, T
 SIZES = {"num_hidden_layers": 4}  # the rest is FLA's: hidden size 2048, 6 heads, K 256, V 512
 LOGIT_LIMIT = 5e-2  # between two models that each round to bf16 throughout
 
 
-def comba_model(peers: bool) -> Cases:
-    return model_cases("Comba", peers)
-
-
-def gated_deltanet_model(peers: bool) -> Cases:
-    return model_cases("GatedDeltaNet", peers)
-
-
-def model_cases(kind: str, peers: bool, device: str = "cuda") -> Cases:
+def prefills(peers: bool) -> Cases:
     """The weights are random. Without FLA there is no model, and so no case."""
     if not find_spec("fla"):
         return
     models = import_module("fla.models")
-    torch.manual_seed(0)
-    config = getattr(models, f"{kind}Config")(**SIZES)
-    with torch.device(device):
-        model = getattr(models, f"{kind}ForCausalLM")(config).bfloat16().eval()
-    for shape in SHAPES:
-        tokens = torch.randint(config.vocab_size, shape, device=device)
-        yield f"{shape}, {config.num_hidden_layers} layers", prefill(model, tokens, peers)
+    for kind in ("Comba", "GatedDeltaNet"):
+        torch.manual_seed(0)
+        config = getattr(models, f"{kind}Config")(**SIZES)
+        with torch.device("cuda"):
+            model = getattr(models, f"{kind}ForCausalLM")(config).bfloat16().eval()
+            tokens = torch.randint(config.vocab_size, SHAPE)
+        yield f"{kind}, {SHAPE}", prefill(model, tokens, peers)
 
 
 def prefill(model: torch.nn.Module, tokens: Tensor, peers: bool) -> list[Contender]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from reference import inputs
 
-from benchmarks import based, comba, timing, video
+from benchmarks import based, comba, models, timing, video
 from benchmarks.contenders import Cases, Contender
 from longwave.nn import BasedLinearAttention
 
@@ -176,4 +176,5 @@ SUITES: dict[str, Callable[[bool], Cases]] = {
     "video-train": video_train,
     "video-balance": video_balance,
     "video-history": partial(video_forward, VIDEO_HISTORY),
+    "fla-models": models.prefills,
 }
