@@ -6,6 +6,7 @@
 #include "based/portable/quadratic.h"
 #include "based/portable/recurrent.h"
 #include "based/scan/launch.h"
+#include "device/strided.h"
 #include "runtime/gpu_call.h"
 #include "runtime/zero_tail.h"
 
@@ -17,7 +18,15 @@ enum class Form : std::uint8_t { kScan, kQuadratic, kRecurrent };
 /// The scan divides a state's gradient by scale^2.
 constexpr float kSmallestScanScale = 0x1p-10F;
 
-Form choose_form(const TensorView& k, bool scan_serves = true) {
+/// The scan gives a multiprocessor to each 64 values of a chunk, however few its tokens. Short
+/// sequences do better in the quadratic kernel's small blocks, unless there are states to sum.
+bool is_short(const TensorView& v, const GpuCall& call) {
+  const auto [batch, length, heads, value_dim, unused] = v.shape;
+  const std::int64_t scans = batch * heads * device::ceil_div(value_dim, 64);
+  return length <= (scans > call.device().multiprocessors ? 64 : 32);
+}
+
+Form choose_form(const TensorView& k, bool scan_serves) {
   const auto [batch, length, heads, key_dim, unused] = k.shape;
   if (key_dim > kLargestStateKeyDim) {
     return Form::kQuadratic;
@@ -47,7 +56,8 @@ void forward(BasedArgs args, GpuCall& call) {
   make_dense(args.final_state, call);
 
   if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
-    switch (choose_form(args.k)) {
+    const bool has_states = args.initial_state || args.final_state;
+    switch (choose_form(args.k, has_states || !is_short(args.v, call))) {
       case Form::kScan:
         launch_scan_for_device(args, call);
         break;
@@ -72,7 +82,8 @@ void backward(BasedBackwardArgs args, GpuCall& call) {
   if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
     const bool scale_vanishes =
         args.d_final_state && std::abs(args.scale.value()) < kSmallestScanScale;
-    switch (choose_form(args.k, !scale_vanishes)) {
+    const bool has_states = args.initial_state || args.d_final_state || args.d_initial_state;
+    switch (choose_form(args.k, has_states ? !scale_vanishes : !is_short(args.v, call))) {
       case Form::kScan:
         launch_scan_for_device(args, call);
         break;

@@ -21,8 +21,6 @@ constexpr Backend kBackend = Backend::kSm90;
 constexpr Backend kBackend = Backend::kPortable;
 #endif
 constexpr bool kOnHopper = kBackend == Backend::kSm90;
-
-/// The most dynamic shared memory that a block has on every GPU of the back end.
-constexpr std::size_t kSharedLimit = std::size_t{kOnHopper ? 227 : 99} * 1024;
+constexpr std::size_t kSharedLimit = shared_limit(kBackend);
 
 }  // namespace longwave::device

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace longwave {
@@ -7,6 +8,11 @@ namespace longwave {
 /// The instructions that a kernel is built from. A kernel that is written against
 /// device/products.cuh is compiled once for each.
 enum class Backend : std::uint8_t { kPortable, kSm90 };
+
+/// The most shared memory that a block has on every GPU of the back end.
+constexpr std::size_t shared_limit(Backend backend) {
+  return std::size_t{1024} * (backend == Backend::kSm90 ? 227 : 99);
+}
 
 /// Calls `function.operator()<backend>()`.
 template <class Function>

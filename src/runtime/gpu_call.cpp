@@ -40,12 +40,11 @@ DeviceInfo query_device(int device) {
           .backend = major == 9 && !settings().portable ? Backend::kSm90 : Backend::kPortable};
 }
 
-/// Lets `kernel` ask for all the shared memory that the current device has.
-cudaFuncAttributes prepare_kernel(const void* kernel, int device) {
+/// Lets `kernel` ask for the back end's shared memory, and no more even where the GPU has more.
+cudaFuncAttributes prepare_kernel(const void* kernel, Backend backend) {
   cudaFuncAttributes attributes{};
   check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
-                    static_cast<int>(attributes.sharedSizeBytes);
+  const auto limit = static_cast<int>(shared_limit(backend) - attributes.sharedSizeBytes);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
              "raise a kernel's shared memory limit");
   return attributes;
@@ -124,8 +123,8 @@ void GpuCall::launch_untyped(const void* kernel, const LaunchShape& shape, const
   if (measuring_) {
     return;
   }
-  const int ptx_version = memoised(std::pair(kernel, device_),
-                                   [&] { return prepare_kernel(kernel, device_).ptxVersion; });
+  const int ptx_version = memoised(
+      std::pair(kernel, device_), [&] { return prepare_kernel(kernel, info_.backend).ptxVersion; });
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;

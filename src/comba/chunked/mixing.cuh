@@ -55,13 +55,12 @@ struct RowGates {
         total(gates.log_decay[kChunk - 1]) {}
 };
 
-/// Turns the lanes' squares into reciprocal norms. A key's norm joins its decay, and so costs
-/// nothing for each element; the warpgroup must meet before it reads `scratch.key_logs`.
-__device__ inline void finish_norms(Norms& norms, const RowGates& gates, int first_token,
-                                    MixScratch& scratch) {
-  norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
+/// A key's norm joins its decay, and so costs nothing for each element. The warpgroup must meet
+/// before it reads `scratch.key_logs`.
+__device__ inline void store_key_logs(const RowValues& norms, const RowGates& gates,
+                                      int first_token, MixScratch& scratch) {
   for (const int e : {0, 2}) {
-    scratch.key_logs[first_token + row_of(e)] = gates.log_decay[e] - fast_log2(norms.k[e]);
+    scratch.key_logs[first_token + row_of(e)] = gates.log_decay[e] - fast_log2(norms[e]);
   }
 }
 

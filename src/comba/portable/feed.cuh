@@ -78,7 +78,7 @@ class Feed {
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < Slots - 1; ++i) {
+    for (int i = 0; i < Slots - kLastBatch; ++i) {
       start(i / TheMenu.size, i % TheMenu.size, i);
     }
   }
@@ -86,10 +86,16 @@ class Feed {
   /// The next tile, which lasts until the next call. `position` counts the calls within a step of
   /// the walk, and is a constant once loops are unrolled.
   __device__ __forceinline__ const Square<T>& next(unsigned step, int& position) {
-    wait_for_copies<Slots - 2>();
-    __syncthreads();
-    const int ahead = position++ + Slots - 1;
-    start(step + ahead / TheMenu.size, ahead % TheMenu.size, (taken_ + Slots - 1) % Slots);
+    if (position % kBatch == 0) {
+      wait_for_copies<Slots - 2 * kBatch>();
+      __syncthreads();
+#pragma unroll
+      for (int freed = position == 0 ? kLastBatch : kBatch; freed > 0; --freed) {
+        const int ahead = position + Slots - freed;
+        start(step + ahead / TheMenu.size, ahead % TheMenu.size, (taken_ - freed) % Slots);
+      }
+    }
+    ++position;
     return shared_.tiles[taken_++ % Slots];
   }
 
@@ -134,6 +140,9 @@ class Feed {
     commit_copies();
   }
 
+  /// The tiles that arrive at one meeting of the block; a step's last batch may have fewer.
+  static constexpr int kBatch = Slots / 4;
+  static constexpr int kLastBatch = (TheMenu.size - 1) % kBatch + 1;
   static constexpr bool kWithFactors =
       std::ranges::count(TheMenu.items, Source::kT, &Menu::Item::source) > 0;
 

@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     }
 
     const RowGates gates(shared.gates, kBlock * row);
-    finish_norms(norms, gates, kBlock * row, shared.scratch);
+    norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
+    store_key_logs(norms.k, gates, kBlock * row, shared.scratch);
     Premixed& premixed = work.premixed[chunk];
     const RowFactors rows =
         make_factors<T, ThePass>(gates, norms, params, kBlock * row, premixed.factors);

@@ -9,7 +9,9 @@
 //            recur.cuh  One or two warpgroups hold S^T in registers, and do the rest.
 // Shared     Two to five stages of Q, K and P (48 KB at K = 128); up to three of T and A (16 KB),
 //            and of V (8 KB a recurring warpgroup), which O overwrites.
-// Barriers   keys:    filled by TMA and a gate warp; drained by the recurring warps.
+// Barriers   readers: Q and P, filled by TMA; drained once the recurring warps have read the state.
+//            keys:    K, filled by TMA and a gate warp; drained once they have updated it.
+//            norms:   filled by the recurring warps of a wide block; drained with the keys.
 //            mixers:  filled by a mixing warpgroup; drained by the recurring warps.
 //            values:  filled by TMA; drained by the recurring warps once O stands there.
 //
@@ -28,9 +30,11 @@ template <class C>
 __device__ void set_up(Shared<C>& shared, int group, int warp) {
   if (threadIdx.x == 0) {
     constexpr int kConsumers = std::max(C::kRecurring * kWarpgroupThreads, 1);
+    shared.readers.init(1, kConsumers);
     shared.keys.init(C::kMixing > 0 ? 1 + kWarpThreads : 1, kConsumers);
     shared.mixers.init(C::kMixing > 0 ? kWarpgroupThreads : 1, kConsumers);
     shared.values.init(1, kConsumers);
+    shared.norms.init(kConsumers, 1);
   }
   static_assert(C::kWarpgroups >= C::kMixerStages);
   if (group < C::kMixerStages) {

@@ -33,6 +33,8 @@ struct Traits {
                                  : kWide             ? 1
                                  : KeyDim == 64      ? 3
                                                      : 2;
+  /// A lone mixing warpgroup sets the pace, so the recurring ones find the l2 norms for it.
+  static constexpr bool kRecurringMeasures = kWide && kMixing > 0;
   static constexpr int kWarpgroups = 1 + kMixing + kRecurring;
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
   static constexpr int kColumns = kRecurring * kWarpgroupRows;
@@ -68,10 +70,15 @@ struct Shared {
   typename C::SquareTile value_slots[C::kValueStages][std::max(C::kRecurring, 1)];
   Gates gate_slots[C::kKeyStages];
   StateFactors factor_slots[C::kMixerStages];
+  /// Of K, P and Q.
+  std::conditional_t<C::kRecurringMeasures, float[C::kKeyStages][3][kChunk], std::monostate>
+      norm_slots;
   std::conditional_t<(C::kMixing > 0), MixScratch[std::max(C::kMixing, 1)], std::monostate> scratch;
+  Ring<C::kKeyStages, std::max(C::kMixing, 1)> readers;
   Ring<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kMixing, 1))> keys;
   Ring<C::kMixerStages, std::max(C::kMixing, 1)> mixers;
   Ring<C::kValueStages> values;
+  Ring<C::kKeyStages> norms;
 };
 
 }  // namespace longwave::comba::sm90

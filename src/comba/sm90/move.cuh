@@ -21,8 +21,7 @@ __device__ void load_keys(const Params& params, Shared<C>& shared, const Work& w
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
     const TileOrigin origin = origin_of(params, work.tokens(chunk), head, 0);
     auto& slot = shared.key_slots[shared.keys.slot(chunk)];
-    const auto for_each_tensor = [&](auto move) {
-      move(slot.k, params.k);
+    const auto for_each_reader = [&](auto move) {
       if (params.has_p) {
         move(slot.p, params.p);
       }
@@ -30,17 +29,21 @@ __device__ void load_keys(const Params& params, Shared<C>& shared, const Work& w
         move(slot.q, params.q);
       }
     };
-    Barrier& filled = shared.keys.filled(chunk);
     if constexpr (C::kKeyStages == 3 && C::kMixing == 2) {
       // Here alone a slot is free only shortly before it is needed, so the way from DRAM is begun
       // without it. Where memory is the limit, that costs more than it gains.
-      for_each_tensor(
+      for_each_reader(
           [&](auto& tile, const CUtensorMap& map) { prefetch_tile(tile, map, origin); });
+      prefetch_tile(slot.k, params.k, origin);
     }
-    shared.keys.wait_free(chunk);
-    filled.arrive_and_expect((1 + params.has_p + C::kQueries) * sizeof(slot.k));
-    for_each_tensor(
+    Barrier& filled = shared.readers.filled(chunk);
+    shared.readers.wait_free(chunk);
+    filled.arrive_and_expect((params.has_p + C::kQueries) * sizeof(slot.k));
+    for_each_reader(
         [&](auto& tile, const CUtensorMap& map) { load_tile(tile, map, origin, filled); });
+    shared.keys.wait_free(chunk);
+    shared.keys.filled(chunk).arrive_and_expect(sizeof(slot.k));
+    load_tile(slot.k, params.k, origin, shared.keys.filled(chunk));
   }
 }
 
@@ -80,6 +83,7 @@ __device__ void store_premixed(Shared<C>& shared, const Work& work) {
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
     const unsigned slot = shared.mixers.slot(chunk);
     shared.mixers.wait_filled(chunk);
+    shared.readers.drained(chunk).arrive();
     shared.keys.drained(chunk).arrive();
     start_store(&work.premixed[chunk].mixers, shared.mixer_slots[slot]);
     start_store(&work.premixed[chunk].factors, shared.factor_slots[slot]);

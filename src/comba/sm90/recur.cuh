@@ -22,6 +22,8 @@ __device__ void start_reading(const Params& params, Shared<C>& shared, unsigned 
                               Accumulator (&reads)[kChunkBlocks],
                               Accumulator (&output)[kChunkBlocks], Keep keep) {
   const auto& keys = shared.key_slots[shared.keys.slot(chunk)];
+  shared.readers.wait_filled(chunk);
+  shared.keys.wait_filled(chunk);
   constexpr int kPart = C::kKeyDim < 256 ? C::kKeyDim : 128 / C::kRecurring;
   const auto start = [&]<Sums Mode>(int first_key) {
     Fragment rounded[kPart / kBlock];
@@ -73,7 +75,6 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
 
   Accumulator update[kChunkBlocks];  // first P S, then the residual, then U
   Accumulator output[kChunkBlocks];
-  shared.keys.wait_filled(chunk);
   start_reading(params, shared, chunk, state, update, output, keep);
 
   // Where registers allow, what a step needs from shared memory is loaded before its wait.
@@ -122,6 +123,10 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
       output[j] = output[j] * column_factors[j];
     }
   }
+  // Premixed blocks have one slot of values, whose next load must not queue behind Q and P.
+  if constexpr (C::kMixing > 0) {
+    shared.readers.drained(chunk).arrive();
+  }
   load_columns(column_factors, factors.write);
   wait_for_products<0>(update);
   if constexpr (C::kQueries) {
@@ -141,6 +146,9 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
   shared.mixers.drained(chunk).arrive();
   hand_over(shared, chunk, group, column, C::kQueries ? output : update);
   wait_for_products<0>(state);
+  if constexpr (C::kMixing == 0) {
+    shared.readers.drained(chunk).arrive();
+  }
   shared.keys.drained(chunk).arrive();
 }
 
@@ -154,7 +162,6 @@ __device__ void reverse_chunk(const Params& params, Shared<C>& shared, unsigned 
   const StateFactors& factors = shared.factor_slots[shared.mixers.slot(chunk)];
 
   Accumulator update[kChunkBlocks];  // first K dS, then the gradient of U from outside, then C Z
-  shared.keys.wait_filled(chunk);
   start_reading(params, shared, chunk, state, update, update, keep);
   shared.mixers.wait_filled(chunk);
   shared.values.wait_filled(chunk);
@@ -183,7 +190,28 @@ __device__ void reverse_chunk(const Params& params, Shared<C>& shared, unsigned 
   shared.mixers.drained(chunk).arrive();
   hand_over(shared, chunk, 0, column, update);
   wait_for_products<0>(state);
+  shared.readers.drained(chunk).arrive();
   shared.keys.drained(chunk).arrive();
+}
+
+/// The norms of a later chunk. The two warpgroups take turns at K, P and Q.
+template <class C>
+__device__ void measure(const Params& params, Shared<C>& shared, unsigned chunk, int group,
+                        int first_token) {
+  const unsigned slot = shared.keys.slot(chunk);
+  const auto& keys = shared.key_slots[slot];
+  shared.readers.wait_filled(chunk);
+  shared.keys.wait_filled(chunk);
+#pragma unroll 1
+  for (int i = group; i < (C::kQueries ? 3 : 2); i += C::kRecurring) {
+    const auto& tile = i == 0 ? keys.k : i == 1 ? keys.read_keys(params) : keys.q;
+    const RowValues norms = reciprocal_norms(lane_squares(tile, first_token));
+    for (const int e : {0, 2}) {
+      shared.norm_slots[slot][i][first_token + row_of(e)] = norms[e];
+    }
+  }
+  fence_for_async_units();
+  shared.norms.filled(chunk).arrive();
 }
 
 template <class C>
@@ -194,7 +222,14 @@ __device__ __forceinline__ void recur(const Params& params, Shared<C>& shared, c
   load_state<C::kPass>(state, params, work, first_column);
   const SnapshotWriter<takes_snapshots(C::kPass)> snapshots(params.snapshots, work.segment.sequence,
                                                             work.head, first_column);
+  [[maybe_unused]] unsigned measured = 0;
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+    if constexpr (C::kRecurringMeasures) {
+#pragma unroll 1
+      for (; params.l2norm && measured < min(chunk + 2, work.chunks()); ++measured) {
+        measure(params, shared, measured, group, warp * kBlock);
+      }
+    }
     const auto keep = [&](const auto& rounded, int first_key) {
       snapshots.store(rounded, work.chunk_at(chunk), first_key);
     };

@@ -25,7 +25,7 @@ template <class Element, int HeadDim>
 struct Traits {
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
-  static constexpr int kKeys = HeadDim == 256 ? 32 : 64;
+  static constexpr int kKeys = 8192 / HeadDim;
   static constexpr int kPartsPerWarp = HeadDim == 256 ? 1 : 2;  ///< of 16 queries
   static constexpr int kParts = kPartsPerWarp * kWarpgroupWarps;
   static constexpr int kQueries = kParts * kBlock;
