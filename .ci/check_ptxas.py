@@ -9,7 +9,7 @@ from pathlib import Path
 
 SPILL_BUDGET_BYTES = 64
 
-SPILLS = re.compile(r"Function properties for (\S+)\n.*?(\d+) bytes spill stores")
+SPILLS = re.compile(r"Function properties for (\S+)\n *(\d+) bytes stack frame, (\d+) bytes spill")
 LOST_OVERLAP = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
 
 
@@ -20,8 +20,13 @@ def find_problems(log: str) -> list[str]:
         problems.append("the log has no ptxas statistics")
     problems += [
         f"{kernel} spills {spilled} bytes, over the budget of {SPILL_BUDGET_BYTES}"
-        for kernel, spilled in kernels
+        for kernel, _, spilled in kernels
         if int(spilled) > SPILL_BUDGET_BYTES
+    ]
+    problems += [
+        f"{kernel} keeps variables in local memory"
+        for kernel, stack, spilled in kernels
+        if int(stack) > 0 and int(spilled) == 0
     ]
     problems += [
         f"{source} was not compiled"

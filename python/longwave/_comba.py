@@ -57,15 +57,14 @@ def comba(
     """
     arguments = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
     arguments += (initial_state, output_final_state, cu_seqlens)
-    result: tuple[Tensor, Tensor | None]
     if is_differentiated(arguments):
         if torch.compiler.is_compiling():
             # A traced Function keeps only one of the gradients of a tensor that it is given twice.
             arguments = tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in arguments)
-        result = _Comba.apply(*arguments)  # type: ignore[no-untyped-call, unused-ignore]
+        o, final_state = _Comba.apply(*arguments)  # type: ignore[no-untyped-call, unused-ignore]
     else:
-        result = _comba(*arguments)
-    return result
+        o, final_state = _comba(*arguments)
+    return o, final_state
 
 
 def comba_forward(

@@ -1,7 +1,8 @@
 """Longwave behind the calls that existing code makes.
 
-The functions have the names, argument orders and defaults of flash-linear-attention (FLA) 0.5.2,
-and do not need it installed. `patch` puts them in place of FLA's own.
+Six functions have the names, argument orders and defaults of flash-linear-attention (FLA) 0.5.2,
+and do not need it installed. `patch` puts them in place of FLA's own. `flat_cache_attention` serves
+the flat caches of Self-Forcing.
 """
 
 from longwave.compat._fla_based import fused_chunk_based, parallel_based

@@ -4,7 +4,7 @@
 
 #include "based/backends.h"
 #include "based/scan/work.cuh"
-#include "device/sync.cuh"
+#include "device/barrier.cuh"
 
 namespace longwave::based {
 
@@ -43,7 +43,7 @@ class Attend {
   }
 
   /// Adds all tokens before the chunk. Comes after `add_span`.
-  __device__ void add_history(const RoundedMoments<T>& moments, const Meeting& published) {
+  __device__ void add_history(const RoundedMoments<T>& moments, const Phase& published) {
     Fragment features[kFeatureBlocks];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -67,7 +67,7 @@ class Attend {
         features[block].pairs[row + 2] = chosen.high;
       }
     }
-    published.arrive_and_wait();
+    published.wait();
     if constexpr (kIsFloat16<T>) {
       finish();
       adopt_units({unfit(moments.unit.x), unfit(moments.unit.y)});

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "based/scan/work.cuh"
-#include "device/sync.cuh"
+#include "device/barrier.cuh"
 
 namespace longwave::based {
 
@@ -61,8 +61,8 @@ class Differentiate {
   }
 
   /// Adds all tokens before the chunk. Comes after `add_span`.
-  __device__ void add_history(const RoundedMoments<T>& moments, const Meeting& published) {
-    published.arrive_and_wait();
+  __device__ void add_history(const RoundedMoments<T>& moments, const Phase& published) {
+    published.wait();
     const float2 unit = kIsFloat16<T> ? moments.unit : float2{1, 1};
     const RowValues last = last_of_u_ * (kIsFloat16<T> ? unit.y * unfit(unit.x) : 1);
     // Two blocks at a time, so that one shift's product runs during the chain rule of another.

@@ -71,7 +71,7 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
   if (groups.need_scan()) {
     const int scans = groups.sequences.count * params.direction_count * params.scans();
     call.launch(scan<kBackend>,
-                {.grid = dim3(scans, ceil_div(kSummaryQuads, kScanThreads)),
+                {.grid = dim3(scans, ceil_div(kSummaryQuads, kScanQuads)),
                  .threads = kScanThreads,
                  .overlaps_previous = true},
                 params);

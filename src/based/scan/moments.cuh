@@ -18,6 +18,8 @@ class Moments {
  public:
   __device__ explicit Moments(int warp) : warp_(warp) {}
 
+  __device__ static void meet() { NamedBarrier{1, kWarpgroupThreads}.arrive_and_wait(); }
+
   /// Comes before `absorb`.
   __device__ void add(const ParkedMoments& parked) {
     for_each_block([&](ExtendedSums& sums, int block) {
@@ -142,8 +144,6 @@ class Moments {
 
  private:
   static constexpr int kBlocks = 3;
-
-  __device__ static void meet() { NamedBarrier{1, kWarpgroupThreads}.arrive_and_wait(); }
 
   __device__ static float largest(const float (&x)[kChunk]) {
     return warp_max(largest_of_four(x + 4 * lane_index()));

@@ -16,6 +16,7 @@
 //            first arrived:  stands in for that at the first chunk, where M loads before it waits.
 //            history ready:  M before the chunk is published. Rows meet the chunk's own tokens
 //                            first, which in the first chunk overlaps the wait for the scan.
+//                            An mbarrier: racecheck cannot follow a named one here in fp16.
 #pragma once
 
 #include "based/scan/attend.cuh"
@@ -36,9 +37,11 @@ constexpr bool differentiates(Job job) {
 inline constexpr int kRowWarps = kChunk / kBlock;
 inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kWarpgroupThreads;
 
+/// Where warpgroups can trade registers, the forward replay leaves enough for a block of the scan.
+constexpr int launch_registers(Job job) { return kOnHopper && job == Job::kOutput ? 160 : 168; }
+
 constexpr Meeting chunk_begins() { return {0, kReplayThreads}; }
-constexpr Meeting first_arrived() { return {4, 2 * kWarpgroupThreads}; }
-constexpr Meeting history_ready(int row_group) { return {2 + row_group, 2 * kWarpgroupThreads}; }
+constexpr Meeting first_arrived() { return {2, 2 * kWarpgroupThreads}; }
 
 template <class T>
 struct ReplayShared {
@@ -46,6 +49,7 @@ struct ReplayShared {
   OwnRows<T> own[kRowWarps];
   RoundedMoments<T> history;
   LastColumn<T> last_column;
+  Barrier history_ready;
 
   __device__ Summands<T>& chunk(unsigned index) { return chunks[index % 2]; }
 };
@@ -60,6 +64,10 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
   const bool stores_state =
       work.groups_after == 0 && !differentiates(TheJob) && work.summed().last_state.data != nullptr;
   shared.last_column.set(kWarpThreads * warp + lane_index(), 1);
+  if (warp == 0 && lane_index() == 0) {
+    shared.history_ready.init(kWarpgroupThreads);
+  }
+  Moments<T, Backwards>::meet();
   if (work.chunks > 0) {
     fence_for_async_units();
     chunk_begins().arrive();
@@ -85,8 +93,7 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
     }
     fence_for_async_units();
     if (chunk > 0 || has_history) {
-      history_ready(0).arrive();
-      history_ready(1).arrive();
+      shared.history_ready.arrive();
     }
     if (chunk == 0) {
       first_arrived().arrive_and_wait();
@@ -160,7 +167,7 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
       rows.add_span(token);
     }
     if (chunk > 0 || has_history) {
-      rows.add_history(shared.history, history_ready(warp / kWarpgroupWarps));
+      rows.add_history(shared.history, {shared.history_ready, chunk - (has_history ? 0U : 1U)});
     }
     rows.finish();
     begin(chunk + 1);
@@ -170,12 +177,16 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
 
 template <class T, Job TheJob>
 __device__ __forceinline__ void replay_group(const Params& params) {
+  constexpr int kLaunch = launch_registers(TheJob);
+  constexpr int kSpared = 2 * (168 - kLaunch);  // by each warpgroup of rows, for that of M
   const Work<T, runs_backwards(TheJob)> work{params, static_cast<int>(blockIdx.x)};
   if (work.groups_after >= 0) {
     const bool has_history = work.group.index > 0 || work.summed().first_state.data != nullptr;
     if (const int warp = warp_index(); warp < kRowWarps) {
+      set_registers<kLaunch - kSpared, kLaunch>();
       answer_rows<TheJob>(work, has_history, warp);
     } else {
+      set_registers<kLaunch + 2 * kSpared, kLaunch>();
       carry_moments<TheJob>(work, has_history, warp - kRowWarps);
     }
   }
@@ -183,7 +194,8 @@ __device__ __forceinline__ void replay_group(const Params& params) {
 }
 
 template <Backend, class T>
-__global__ void __launch_bounds__(kReplayThreads, 1) replay(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(launch_registers(Job::kOutput))
+    replay(const __grid_constant__ Params params) {
   static_assert(sizeof(ReplayShared<T>) <= kSharedLimit);
   replay_group<T, Job::kOutput>(params);
 }

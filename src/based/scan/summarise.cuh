@@ -77,38 +77,48 @@ __global__ void __launch_bounds__(kSummaryThreads, 2)
 inline constexpr int kScanThreads = 128;
 inline constexpr int kSummaryQuads = sizeof(ParkedMoments) / sizeof(float4);
 
-/// A thread follows four numbers through the summaries of one sequence. The grid is (sequences and
-/// scans of both directions, parts of a summary).
+inline constexpr int kScanQuads = 2 * kScanThreads;  ///< of a block
+
+/// A thread follows twice four numbers through the summaries of one sequence. The grid is
+/// (sequences and scans of both directions, parts of a summary).
+///
+/// Its loads wait in shared memory, not in registers. So a block of the replay fits beside it, and
+/// can begin on its first chunk.
 template <Backend>
-__global__ void __launch_bounds__(kScanThreads) scan(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(32) scan(const __grid_constant__ Params params) {
   constexpr int kLoadsInFlight = 12;
+  __shared__ float4 arrivals[kLoadsInFlight][kScanQuads];
   release_next_kernel();
   const unsigned scans = params.direction_count * params.scans();
-  const unsigned quad = blockIdx.y * kScanThreads + threadIdx.x;
+  const unsigned quad = blockIdx.y * kScanQuads + threadIdx.x;
   const Span span = params.groups.sequences[static_cast<int>(blockIdx.x / scans)];
   const int summaries = params.groups.count(span.length) - 1;
   const std::size_t stride = std::size_t{scans} * kSummaryQuads;
   float4* mine = reinterpret_cast<float4*>(params.summaries + blockIdx.x % scans) +
                  params.groups.first_summary(span) * stride + quad;
-  float4 sum{};
+  float4 sums[kScanQuads / kScanThreads] = {};
   wait_for_previous_kernel();
-  if (quad >= kSummaryQuads) {
-    return;
-  }
-  for (int first = 0; first < summaries; first += kLoadsInFlight) {
-    float4 x[kLoadsInFlight];
+  for (int first = 0; first < summaries; first += kLoadsInFlight, mine += kLoadsInFlight * stride) {
+    const auto for_each = [&](auto visit) {
+      float4* parked = mine;
+#pragma unroll 1
+      for (int i = 0; i < min(summaries - first, kLoadsInFlight); ++i, parked += stride) {
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      x[i] = first + i < summaries ? __ldcg(mine + (first + i) * stride) : float4{};
-    }
-    __syncwarp();  // keeps the loads together
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      sum = {sum.x + x[i].x, sum.y + x[i].y, sum.z + x[i].z, sum.w + x[i].w};
-      if (first + i < summaries) {
-        mine[(first + i) * stride] = sum;
+        for (int j = 0; j < kScanQuads; j += kScanThreads) {
+          if (quad + j < kSummaryQuads) {
+            visit(parked[j], arrivals[i][threadIdx.x + j], sums[j / kScanThreads]);
+          }
+        }
       }
-    }
+    };
+    for_each([](float4& parked, float4& x, float4& /*sum*/) {
+      copy_eight_async(shared_address(&x), &parked, sizeof(x));
+    });
+    commit_copies();
+    wait_for_copies<0>();
+    for_each([](float4& parked, const float4& x, float4& sum) {
+      parked = sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
+    });
   }
 }
 

@@ -7,10 +7,10 @@ namespace longwave::comba {
 
 using namespace device;
 
-/// The lane's shares of the squared lengths of the 16 rows from `first_row` on. Squares outgrow
+/// The squared lengths of the lane's two among the 16 rows from `first_row` on. Squares outgrow
 /// fp16, so they are summed in fp32.
 template <int Rows, int Columns>
-__device__ inline RowValues lane_squares(const Tile<Float16, Rows, Columns>& tile, int first_row) {
+__device__ inline RowValues row_squares(const Tile<Float16, Rows, Columns>& tile, int first_row) {
   RowValues sums{0, 0};
 #pragma unroll 4
   for (int column = 0; column < Columns; column += kBlock) {
@@ -20,37 +20,31 @@ __device__ inline RowValues lane_squares(const Tile<Float16, Rows, Columns>& til
       sums.x[row_half(e)] += block.x[e] * block.x[e];
     }
   }
-  return sums;
+  return {row_sum(sums.x[0]), row_sum(sums.x[1])};
 }
 
 /// bf16 has the range to sum squares in pairs of halves. Short chains keep the rounding errors
-/// small and unbiased, and they average out over a row.
+/// small and unbiased, and they average out over a row. A product with ones adds the chains of all
+/// lanes: shuffles would queue for shared memory.
 template <int Rows, int Columns>
-__device__ inline RowValues lane_squares(const Tile<BFloat16, Rows, Columns>& tile, int first_row) {
-  __nv_bfloat162 sums[2] = {};
+__device__ inline RowValues row_squares(const Tile<BFloat16, Rows, Columns>& tile, int first_row) {
+  const Pair ones = pack<BFloat16>(1, 1);
+  float sums[4] = {};
 #pragma unroll
   for (int first = 0; first < Columns; first += 4 * kBlock) {
-    __nv_bfloat162 squares[4] = {};
+    Fragment chains{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Fragment x = load_block(tile, first_row, first + kBlock * i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const auto pair = as_vector<BFloat16>(x.pairs[j]);
-        squares[j] = __hfma2(pair, pair, squares[j]);
+        chains.pairs[j] = as_pair(__hfma2(pair, pair, as_vector<BFloat16>(chains.pairs[j])));
       }
     }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto both = __hadd2(squares[row], squares[row + 2]);
-      sums[row] = first == 0 ? both : __hadd2(sums[row], both);
-    }
+    mma_half<BFloat16>(sums, chains, ones, ones);
   }
-  const auto total = [](__nv_bfloat162 pair) {
-    const float2 halves = unpack<BFloat16>(as_pair(pair));
-    return halves.x + halves.y;
-  };
-  return {total(sums[0]), total(sums[1])};
+  return {sums[0], sums[2]};
 }
 
 /// 1 / sqrt(|x|^2 + 1e-6). A row of zeros gets 1: any factor is right for it, and a large one could
@@ -59,8 +53,8 @@ __device__ inline float reciprocal_norm(float square) {
   return square == 0 ? 1 : fast_rsqrt(square + kL2NormEpsilon);
 }
 
-__device__ inline RowValues reciprocal_norms(const RowValues& lane_squares) {
-  return {reciprocal_norm(row_sum(lane_squares.x[0])), reciprocal_norm(row_sum(lane_squares.x[1]))};
+__device__ inline RowValues reciprocal_norms(const RowValues& squares) {
+  return {reciprocal_norm(squares.x[0]), reciprocal_norm(squares.x[1])};
 }
 
 }  // namespace longwave::comba

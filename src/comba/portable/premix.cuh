@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     const auto next = [&](RowValues& sums) -> const Square<T>& {
       const Square<T>& tile = feed.next(chunk, position);
       if (params.l2norm) {
-        const RowValues more = lane_squares(tile, kBlock * row);
+        const RowValues more = row_squares(tile, kBlock * row);
         sums = {sums.x[0] + more.x[0], sums.x[1] + more.x[1]};
       }
       return tile;

@@ -5,16 +5,38 @@
 
 namespace longwave::comba::sm90 {
 
-/// Waits for a chunk, and returns the norms of the warp's rows. They come before the products, with
-/// which they would compete for shared memory; those of Q and P are found while K arrives.
+/// What a mixing warp knows of its rows of a chunk.
+struct Rows {
+  RowGates gates;
+  Norms norms;
+};
+
+/// Waits for a chunk. Norms come before the products, with which they would compete for shared
+/// memory; those of Q and P are found while K arrives.
 template <class C>
-__device__ Norms wait_and_measure(const Params& params, Shared<C>& shared, unsigned chunk,
-                                  int first_token) {
+__device__ Rows wait_for_rows(const Params& params, Shared<C>& shared, unsigned chunk,
+                              int first_token) {
   const unsigned slot = shared.keys.slot(chunk);
+  const auto& keys = shared.key_slots[slot];
+  const bool measures = params.l2norm && !C::kRecurringMeasures;
   Norms norms;
   shared.readers.wait_filled(chunk);
+  if (measures && params.has_p) {
+    norms.p = row_squares(keys.p, first_token);
+  }
+  if (measures && C::kQueries) {
+    norms.q = row_squares(keys.q, first_token);
+  }
+  shared.keys.wait_filled(chunk);
+  const RowGates gates(shared.gate_slots[slot], first_token);
+  if (measures) {
+    norms.k = row_squares(keys.k, first_token);
+    if (!params.has_p) {
+      norms.p = norms.k;
+    }
+    norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
+  }
   if constexpr (C::kRecurringMeasures) {
-    shared.keys.wait_filled(chunk);
     if (params.l2norm) {
       const auto load = [&](int i) {
         return RowValues::load(shared.norm_slots[slot][i] + first_token);
@@ -22,22 +44,8 @@ __device__ Norms wait_and_measure(const Params& params, Shared<C>& shared, unsig
       shared.norms.wait_filled(chunk);
       norms = {C::kQueries ? load(2) : norms.q, load(0), load(1)};
     }
-  } else {
-    const auto& keys = shared.key_slots[slot];
-    if (params.l2norm && params.has_p) {
-      norms.p = lane_squares(keys.p, first_token);
-    }
-    if (params.l2norm && C::kQueries) {
-      norms.q = lane_squares(keys.q, first_token);
-    }
-    shared.keys.wait_filled(chunk);
-    if (params.l2norm) {
-      norms.k = lane_squares(keys.k, first_token);
-      norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k),
-               reciprocal_norms(params.has_p ? norms.p : norms.k)};
-    }
   }
-  return norms;
+  return {gates, norms};
 }
 
 template <class C>
@@ -49,8 +57,7 @@ __device__ void mix(const Params& params, Shared<C>& shared, const Work& work, i
     const Gates& gates = shared.gate_slots[shared.keys.slot(chunk)];
     const unsigned slot = shared.mixers.slot(chunk);
 
-    const Norms norms = wait_and_measure(params, shared, chunk, kBlock * row);
-    const RowGates row_gates(gates, kBlock * row);
+    const auto [row_gates, norms] = wait_for_rows(params, shared, chunk, kBlock * row);
     const float* key_logs = gates.log_decay;
     if (params.l2norm) {
       store_key_logs(norms.k, row_gates, kBlock * row, shared.scratch[turn]);

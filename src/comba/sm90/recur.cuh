@@ -205,7 +205,7 @@ __device__ void measure(const Params& params, Shared<C>& shared, unsigned chunk,
 #pragma unroll 1
   for (int i = group; i < (C::kQueries ? 3 : 2); i += C::kRecurring) {
     const auto& tile = i == 0 ? keys.k : i == 1 ? keys.read_keys(params) : keys.q;
-    const RowValues norms = reciprocal_norms(lane_squares(tile, first_token));
+    const RowValues norms = reciprocal_norms(row_squares(tile, first_token));
     for (const int e : {0, 2}) {
       shared.norm_slots[slot][i][first_token + row_of(e)] = norms[e];
     }

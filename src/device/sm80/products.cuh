@@ -18,6 +18,11 @@ struct alignas(16) ExtraColumn {
 
 __device__ inline void fence_for_async_units() {}
 
+template <int Count, int AtLaunch>
+__device__ inline void set_registers() {
+  static_assert(Count == AtLaunch);
+}
+
 template <int Pending, class... Finished>
 __device__ inline void wait_for_products(Finished&... /*finished*/) {}
 

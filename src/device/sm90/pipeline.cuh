@@ -5,6 +5,7 @@
 #include <cuda/ptx>
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "device/barrier.cuh"
 #include "device/numeric.cuh"
 
 namespace longwave::device {
@@ -27,31 +28,6 @@ __device__ inline bool elect_one() { return cute::elect_one_sync() != 0; }
 __device__ inline void fence_for_async_units() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
-
-/// An mbarrier.
-struct Barrier {
-  std::uint64_t state;
-
-  __device__ void init(std::uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
-  __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state); }
-
-  /// Arrives, and holds the phase open until TMA has delivered `bytes`.
-  __device__ void arrive_and_expect(std::uint32_t bytes) {
-    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
-                                         cuda::ptx::space_shared, &state, bytes);
-  }
-
-  __device__ void wait(std::uint32_t parity) {
-    [[maybe_unused]] int attempts = 0;
-    while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) {
-#ifdef LONGWAVE_BOUNDED_WAITS
-      if (++attempts == 1 << 20) {
-        __trap();
-      }
-#endif
-    }
-  }
-};
 
 /// Buffers used in turn: use n takes slot n % Slots, once use n - Slots is drained.
 ///
