@@ -134,7 +134,8 @@ __global__ void __launch_bounds__(kThreads, 3) summarise(const __grid_constant__
   if (group.spare()) {
     return;
   }
-  const int next_step = (Summaries::step(pass, group) + 1) % Summaries::steps(group.span);
+  const int step = Summaries::step(pass, group);
+  const int next_step = step + 1 < Summaries::steps(group.span) ? step + 1 : 0;
   if (next_step == 0 && summaries.after.data == nullptr) {
     return;
   }

@@ -96,7 +96,7 @@ class Moments {
       meet();
     }
     Fragment keys = load_transposed(chunk.keys, 0, 0);
-#pragma unroll(kOnHopper ? 2 : 1)
+#pragma unroll kUnrolled
     for (int token = 0; token < kChunk; token += kBlock) {
       const ColumnValues weights =
           Backwards ? ColumnValues::load(chunk.factors.weights + token) * weight_unit
@@ -144,6 +144,7 @@ class Moments {
 
  private:
   static constexpr int kBlocks = 3;
+  static constexpr int kUnrolled = kOnHopper ? 2 : 1;
 
   __device__ static float largest(const float (&x)[kChunk]) {
     return warp_max(largest_of_four(x + 4 * lane_index()));

@@ -83,9 +83,13 @@ struct Walk {
   bool before_decay;
   bool l2norm;
 
-  [[nodiscard]] int segment_heads(Pass pass) const {
-    const Segments& segments = timeline.segments;
-    return (pass == Pass::kSummarise ? segments.cuts() : segments.count()) * timeline.heads;
+  template <Pass ThePass>
+  [[nodiscard]] int segment_heads() const {
+    if constexpr (ThePass == Pass::kSummarise) {
+      return timeline.segments.cuts() * timeline.heads;
+    } else {
+      return timeline.segments.count() * timeline.heads;
+    }
   }
   [[nodiscard]] int columns(Pass pass) const {
     return timeline.value_dim + (pass == Pass::kSummarise ? timeline.transition_columns : 0);

@@ -30,20 +30,21 @@ class Walker {
   void premix() {
     constexpr int kBlocksPerMultiprocessor = 8;
     params_.slices = ceil_div(kBlocksPerMultiprocessor * call_.device().multiprocessors,
-                              params_.segment_heads(ThePass));
-    launch(comba_premix<T, KeyDim, ThePass>, ThePass, sizeof(PremixShared<T>));
+                              params_.segment_heads<ThePass>());
+    launch<ThePass>(comba_premix<T, KeyDim, ThePass>, sizeof(PremixShared<T>));
   }
 
   template <Pass ThePass>
   void run(bool /*wide*/) {
     params_.slices = ceil_div(params_.columns(ThePass), kPanel);
-    launch(comba_walk<T, KeyDim, ThePass>, ThePass, sizeof(FeedShared<T, kWalkSlots>));
+    launch<ThePass>(comba_walk<T, KeyDim, ThePass>, sizeof(FeedShared<T, kWalkSlots>));
   }
 
  private:
-  void launch(void (*kernel)(Params), Pass pass, std::size_t shared_bytes) {
+  template <Pass ThePass>
+  void launch(void (*kernel)(Params), std::size_t shared_bytes) {
     call_.launch(kernel,
-                 {.grid = static_cast<unsigned>(params_.segment_heads(pass)) * params_.slices,
+                 {.grid = static_cast<unsigned>(params_.segment_heads<ThePass>()) * params_.slices,
                   .threads = kWarpgroupThreads,
                   .shared_bytes = shared_bytes},
                  params_);

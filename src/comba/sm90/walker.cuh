@@ -30,7 +30,8 @@ class Walker {
   template <Pass ThePass>
   void premix() {
     if constexpr (kPremixes) {
-      params_.slices = std::max(call_.device().multiprocessors / params_.segment_heads(ThePass), 1);
+      params_.slices =
+          std::max(call_.device().multiprocessors / params_.segment_heads<ThePass>(), 1);
       launch<Traits<T, KeyDim, ThePass, 0>>(false);
     }
   }
@@ -52,7 +53,7 @@ class Walker {
   template <class C>
   void launch(bool overlaps_previous) {
     call_.launch(comba_walk<C>,
-                 {.grid = static_cast<unsigned>(params_.segment_heads(C::kPass)) * params_.slices,
+                 {.grid = static_cast<unsigned>(params_.segment_heads<C::kPass>()) * params_.slices,
                   .threads = C::kThreads,
                   .shared_bytes = sizeof(Shared<C>),
                   .overlaps_previous = overlaps_previous,

@@ -72,7 +72,7 @@ __device__ inline float& element(ExtendedSums& sums, int i) {
 }
 
 template <class AnySums>
-inline constexpr int kElements = sizeof(AnySums) / sizeof(float);
+inline constexpr int kElements = sizeof(AnySums) / sizeof(float);  // NOLINT(*-sizeof-expression)
 
 template <class Instruction, class AnySums, class... Operands>
 __device__ inline void issue(AnySums& sums, bool add, Operands... operands) {
