@@ -59,8 +59,13 @@ template <class T>
 void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call) {
   const SummedGroups& groups = params.groups;
   if (groups.summaries() > 0) {
-    // Dense sequences' last groups have the last numbers.
-    const int numbers = groups.sequences.packed() ? groups.numbers() : groups.summaries();
+    // Dense sequences' last groups have the last numbers, and need no summary. Where they would
+    // leave multiprocessors idle, they sum one chunk all the same: that spreads the scan's blocks
+    // evenly, so that the replay fits beside each, and its first groups can run ahead.
+    const bool holds_places = params.direction_count == 1 && groups.need_scan() &&
+                              groups.numbers() * params.scans() <= call.device().multiprocessors;
+    const int numbers =
+        groups.sequences.packed() || holds_places ? groups.numbers() : groups.summaries();
     call.launch(summarise<kBackend, T>,
                 {.grid = dim3(numbers * params.scans(), params.direction_count),
                  .threads = kSummaryThreads,

@@ -20,17 +20,19 @@ class Moments {
 
   __device__ static void meet() { NamedBarrier{1, kWarpgroupThreads}.arrive_and_wait(); }
 
-  /// Comes before `absorb`.
-  __device__ void add(const ParkedMoments& parked) {
+  /// Comes before `absorb`. To replace the sums, all loads can be in flight at once.
+  template <Sums Mode>
+  __device__ void load(const ParkedMoments& parked) {
+    const auto join = [](auto& sum, const auto& x) { sum = Mode == Sums::kAdd ? sum + x : x; };
     for_each_block([&](ExtendedSums& sums, int block) {
       const ParkedMoments::Rows& rows = parked.blocks[block];
 #pragma unroll
       for (int i = 0; i < kSliceBlocks; ++i) {
-        sums.values[i] = sums.values[i] + rows.values[i].load();
+        join(sums.values[i], rows.values[i].load());
       }
       const float2 totals = rows.totals[row_of(0)];
-      sums.totals[0] += totals.x;
-      sums.totals[2] += totals.y;
+      join(sums.totals[0], totals.x);
+      join(sums.totals[2], totals.y);
     });
   }
 

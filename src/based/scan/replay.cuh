@@ -76,11 +76,14 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
   const int earlier = work.group.index;
   // A first group runs ahead, and so brings the code into L2 for the others.
   if (earlier > 0) {
+    const int unscanned = work.params.groups.need_scan() ? 0 : earlier - 1;
+    const ParkedMoments& latest = work.summary(earlier - 1);
     wait_for_previous_kernel();
-  }
+    moments.template load<Sums::kReplace>(latest);
 #pragma unroll 1
-  for (int i = work.params.groups.need_scan() ? max(earlier - 1, 0) : 0; i < earlier; ++i) {
-    moments.add(work.summary(i));
+    for (int i = 0; i < unscanned; ++i) {
+      moments.template load<Sums::kAdd>(work.summary(i));
+    }
   }
   if (work.summed().first_state.data != nullptr) {
     moments.add_first_state(work);

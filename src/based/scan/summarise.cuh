@@ -23,20 +23,21 @@ template <class T, bool Backwards>
 __device__ void summarise_group(const Params& params, int block) {
   const Meeting chunk_begins{0, kSummaryThreads};
   const Work<T, Backwards> work{params, block};
-  if (work.groups_after <= 0) {
+  if (work.groups_after <= 0 && params.groups.sequences.packed()) {
     return;
   }
+  const int chunks = work.groups_after > 0 ? work.chunks : 1;
   auto& shared = shared_memory<SummaryShared<T>>();
   if (warp_index() >= kWarpgroupWarps) {
     const int thread = static_cast<int>(threadIdx.x % kSummaryLoaders);
 #pragma unroll 1
-    for (int ahead = 0; ahead < work.chunks + kSummaryStages - 1; ++ahead) {
+    for (int ahead = 0; ahead < chunks + kSummaryStages - 1; ++ahead) {
       if (ahead >= kSummaryStages - 1) {
         wait_for_copies<kSummaryStages - 2>();
         shared.chunks[(ahead + 1) % kSummaryStages].template measure_keys<kSummaryLoaders>(thread);
         chunk_begins.arrive_and_wait();
       }
-      if (ahead < work.chunks) {
+      if (ahead < chunks) {
         Summands<T>& slot = shared.chunks[ahead % kSummaryStages];
         work.template load<kSummaryLoaders>(slot, ahead, thread);
         if constexpr (Backwards) {
@@ -51,12 +52,14 @@ __device__ void summarise_group(const Params& params, int block) {
   shared.last_column.set(static_cast<int>(threadIdx.x), 1);
   Moments<T, Backwards> moments(warp_index());
 #pragma unroll 1
-  for (int chunk = 0; chunk < work.chunks; ++chunk) {
+  for (int chunk = 0; chunk < chunks; ++chunk) {
     chunk_begins.arrive_and_wait();
     fence_for_async_units();
     moments.absorb(shared.chunks[chunk % kSummaryStages], shared.last_column);
   }
-  moments.store(work.summary(work.group.index));
+  if (work.groups_after > 0) {
+    moments.store(work.summary(work.group.index));
+  }
 }
 
 /// The grid is (groups and scans, directions).
