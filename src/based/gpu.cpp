@@ -18,12 +18,12 @@ enum class Form : std::uint8_t { kScan, kQuadratic, kRecurrent };
 /// The scan divides a state's gradient by scale^2.
 constexpr float kSmallestScanScale = 0x1p-10F;
 
-/// The scan gives a multiprocessor to each 64 values of a chunk, however few its tokens. Short
+/// The scan gives a multiprocessor to each 64 values of a chunk, however few its tokens. So such
 /// sequences do better in the quadratic kernel's small blocks, unless there are states to sum.
-bool is_short(const TensorView& v, const GpuCall& call) {
+bool are_many_and_short(const TensorView& v, const GpuCall& call) {
   const auto [batch, length, heads, value_dim, unused] = v.shape;
   const std::int64_t scans = batch * heads * device::ceil_div(value_dim, 64);
-  return length <= (scans > call.device().multiprocessors ? 64 : 32);
+  return length <= 64 && scans > call.device().multiprocessors;
 }
 
 Form choose_form(const TensorView& k, bool scan_serves) {
@@ -57,7 +57,7 @@ void forward(BasedArgs args, GpuCall& call) {
 
   if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
     const bool has_states = args.initial_state || args.final_state;
-    switch (choose_form(args.k, has_states || !is_short(args.v, call))) {
+    switch (choose_form(args.k, has_states || !are_many_and_short(args.v, call))) {
       case Form::kScan:
         launch_scan_for_device(args, call);
         break;
@@ -83,7 +83,7 @@ void backward(BasedBackwardArgs args, GpuCall& call) {
     const bool scale_vanishes =
         args.d_final_state && std::abs(args.scale.value()) < kSmallestScanScale;
     const bool has_states = args.initial_state || args.d_final_state || args.d_initial_state;
-    switch (choose_form(args.k, has_states ? !scale_vanishes : !is_short(args.v, call))) {
+    switch (choose_form(args.k, has_states ? !scale_vanishes : !are_many_and_short(args.v, call))) {
       case Form::kScan:
         launch_scan_for_device(args, call);
         break;

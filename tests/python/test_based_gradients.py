@@ -17,6 +17,10 @@ def test_lengths(length, dtype, device):
     check(inputs.based(2, length, 2, 16, 64, dtype=dtype, device=device))
 
 
+def test_more_short_sequences_than_multiprocessors(dtype, device):
+    check(inputs.based(50, 32, 4, 16, 64, dtype=dtype, device=device))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     "sizes",
