@@ -26,6 +26,7 @@ __device__ void summarise_group(const Params& params, int block) {
   if (work.groups_after <= 0 && params.groups.sequences.packed()) {
     return;
   }
+  // A last group only holds its place for a while; see `launch_prefixes`.
   const int chunks = work.groups_after > 0 ? work.chunks : 1;
   auto& shared = shared_memory<SummaryShared<T>>();
   if (warp_index() >= kWarpgroupWarps) {
