@@ -33,7 +33,7 @@ BASED = [
     *((1, length, 12, 16, 64) for length in (2048, 4096, 8192, 16384)),
     *((1, length, 12, 16, 128) for length in (4096, 8192)),
 ]
-BASED_OTHERS = [
+BASED_BATCHES = [
     *((1, length, 12, 16, 64) for length in (128, 256, 4097)),
     *((4, length, 12, 16, 64) for length in (2048, 4096)),
     (1, 4096, 4, 16, 64),
@@ -165,9 +165,9 @@ SUITES: dict[str, Callable[[bool], Cases]] = {
     "comba-length": partial(comba_slow, COMBA_LENGTH),
     "comba-train": comba_train,
     "based": partial(based_forward, BASED),
-    "based-others": partial(based_forward, BASED_OTHERS),
+    "based-batches": partial(based_forward, BASED_BATCHES),
     "based-train": partial(based_train, BASED),
-    "based-train-others": partial(based_train, BASED_OTHERS),
+    "based-train-batches": partial(based_train, BASED_BATCHES),
     "based-fp16": based_fp16,
     "based-host": based_host,
     "based-layer": based_layer,
