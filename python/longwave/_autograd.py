@@ -37,6 +37,20 @@ def is_differentiated(args: tuple[Any, ...]) -> bool:
     return False
 
 
+def without_repeats(*args: Any) -> tuple[Any, ...]:
+    """The arguments for a Function, with a view in the place of each repeat of a tensor.
+
+    A traced Function keeps only one of the gradients of a tensor that it is given twice.
+    """
+    if not torch.compiler.is_compiling():
+        return args
+    distinct: list[Any] = []
+    for x in args:
+        repeats = isinstance(x, Tensor) and any(x is y for y in distinct if isinstance(y, Tensor))
+        distinct.append(x.view_as(x) if repeats else x)
+    return tuple(distinct)
+
+
 class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, operator: Callable[..., Any], *args: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import call_forward_only, is_differentiated
+from longwave._autograd import call_forward_only, is_differentiated, without_repeats
 from longwave._library import load_operator, register_fake
 
 _based = load_operator("based")
@@ -49,10 +49,7 @@ def based(
     q, k, v = autocast(q, k, v)
     options = (scale, use_norm, initial_state, cu_seqlens, output_final_state)
     if is_differentiated((q, k, v, initial_state)):
-        if torch.compiler.is_compiling():
-            # A traced Function keeps only one of the gradients of a tensor that it is given twice.
-            k, v = k.view_as(k), v.view_as(v)
-        o, final_state = _Based.apply(q, k, v, *options)  # type: ignore[no-untyped-call, unused-ignore]
+        o, final_state = _Based.apply(*without_repeats(q, k, v), *options)  # type: ignore[no-untyped-call, unused-ignore]
     else:
         o, final_state, _ = _based(q, k, v, *options, False)
     return o, final_state

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import call_forward_only, is_differentiated
+from longwave._autograd import call_forward_only, is_differentiated, without_repeats
 from longwave._library import load_operator, register_fake
 
 Read = Literal["after_decay", "before_decay"]
@@ -58,10 +58,7 @@ def comba(
     arguments = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
     arguments += (initial_state, output_final_state, cu_seqlens)
     if is_differentiated(arguments):
-        if torch.compiler.is_compiling():
-            # A traced Function keeps only one of the gradients of a tensor that it is given twice.
-            arguments = tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in arguments)
-        o, final_state = _Comba.apply(*arguments)  # type: ignore[no-untyped-call, unused-ignore]
+        o, final_state = _Comba.apply(*without_repeats(*arguments))  # type: ignore[no-untyped-call, unused-ignore]
     else:
         o, final_state = _comba(*arguments)
     return o, final_state

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import call_forward_only, is_differentiated, missing_gradient
+from longwave._autograd import (
+    call_forward_only,
+    is_differentiated,
+    missing_gradient,
+    without_repeats,
+)
 from longwave._library import load_operator, register_fake
 
 _attention = load_operator("causal_video_cache_attention")
@@ -125,10 +130,9 @@ def attend_to_snapshot(
     frame_table, cache_frames, stamps = tables
     rest = (frame_table, cache_frames, pools[0].shape[2], scale, return_lse, frame_bias)
     if is_differentiated((*frames, frame_bias)):
-        if torch.compiler.is_compiling():
-            # A traced Function keeps only one of the gradients of a tensor that it is given twice.
-            frames = tuple(x.view_as(x) if x.requires_grad else x for x in frames)
-        result = _record(*frames, *rest, stamps=(stamps, current_stamps), verify=verify)
+        result = _record(
+            *without_repeats(*frames), *rest, stamps=(stamps, current_stamps), verify=verify
+        )
     else:
         result = _snapshot_attention(*frames, *rest, stamps, current_stamps)
     return result if return_lse else result[0]

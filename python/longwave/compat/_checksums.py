@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longwave._autograd import call_forward_only
+from longwave._autograd import call_forward_only, without_repeats
 from longwave._library import load_operator
 from longwave._snapshot import is_recomputing
 
@@ -46,11 +46,7 @@ def attend_with_checksums(
     frames: tuple[Tensor, ...], table: Tensor, count: Tensor, sums: Tensor
 ) -> Tensor:
     """`frames` are the chunk's q, k and v, and the two flat caches."""
-    # A traced Function keeps only one of the gradients of a tensor that it is given twice.
-    distinct: list[Tensor] = []
-    for x in frames:
-        distinct.append(x.view_as(x) if any(x is y for y in distinct) else x)
-    o: Tensor = _Attention.apply(*distinct, table, count, sums)  # type: ignore[no-untyped-call, unused-ignore]
+    o: Tensor = _Attention.apply(*without_repeats(*frames), table, count, sums)  # type: ignore[no-untyped-call, unused-ignore]
     return o
 
 

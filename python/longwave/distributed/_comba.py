@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from longwave._autograd import call_forward_only
+from longwave._autograd import call_forward_only, without_repeats
 from longwave._comba import Read, _comba, _comba_backward, _token_arguments
 from longwave.distributed._group import Group
 
@@ -47,10 +47,7 @@ def comba(
     ranks = Group(group)
     if cu_seqlens is not None:
         raise ValueError("cu_seqlens: expected None for a split sequence, got a tensor")
-    share = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
-    if torch.compiler.is_compiling():
-        # A traced Function keeps only one of the gradients of a tensor that it is given twice.
-        share = tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in share)
+    share = without_repeats(*_token_arguments(q, k, v, p, beta, g, scale, read, l2norm))
     outputs = _Comba.apply(ranks, initial_state, output_final_state, *share)  # type: ignore[no-untyped-call, unused-ignore]
     return outputs[0], outputs[1] if output_final_state else None
 
