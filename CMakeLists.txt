@@ -27,6 +27,8 @@ include(cmake/Core.cmake)
 if(LONGWAVE_CUDA)
   include(cmake/Cuda.cmake)
 endif()
+include(cmake/Targets.cmake)
+add_subdirectory(src)
 include(cmake/Install.cmake)
 
 if(LONGWAVE_TORCH)

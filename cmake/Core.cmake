@@ -1,17 +1,8 @@
-# The library with its CPU back ends: everything that builds without the CUDA toolkit.
+# The library target. The folders of src/ add its sources.
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-file(GLOB operator_sources CONFIGURE_DEPENDS src/*/*.cpp)
-list(FILTER operator_sources EXCLUDE REGEX "/runtime/[^/]*$|/gpu\\.cpp$")
-
-add_library(longwave STATIC
-  ${operator_sources}
-  src/runtime/checks.cpp
-  src/runtime/elements.cpp
-  src/runtime/host_copy.cpp
-  src/runtime/sequence_checks.cpp
-  src/runtime/settings.cpp)
+add_library(longwave STATIC)
 add_library(longwave::longwave ALIAS longwave)
 
 target_compile_features(longwave PUBLIC cxx_std_20)

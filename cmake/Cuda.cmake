@@ -1,7 +1,7 @@
 # Adds the GPU back ends to the library.
 
 if(NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs of the portable kernels")
+  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs of all kernels but Hopper's")
 endif()
 set(LONGWAVE_CUTLASS_INCLUDE_DIR "" CACHE PATH
     "CUTLASS's include folder; by default, that of the Python package nvidia-cutlass")
@@ -14,10 +14,8 @@ if(NOT LONGWAVE_CUTLASS_INCLUDE_DIR)
   set(LONGWAVE_CUTLASS_INCLUDE_DIR ${cutlass_dir}/source/include)
 endif()
 
-# Compiles the files that match the patterns after `architectures` into the library.
-function(add_kernels target architectures)
-  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  add_library(${target} OBJECT ${sources})
+function(add_kernel_family target architectures)
+  add_library(${target} OBJECT)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_compile_features(${target} PRIVATE cuda_std_20)
   target_compile_options(${target} PRIVATE --expt-relaxed-constexpr)
@@ -29,14 +27,11 @@ function(add_kernels target architectures)
   target_sources(longwave PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-# Kernels on device/products.cuh serve both back ends.
-set(for_both src/based/scan/*.cu src/comba/chunked/*.cu)
-add_kernels(longwave_sm90 90a-real src/*/sm90/*.cu ${for_both})
+# Kernels that every GPU runs, those that only GPUs without wgmma run by default, and Hopper's.
+add_kernel_family(longwave_generic "${CMAKE_CUDA_ARCHITECTURES}")
+add_kernel_family(longwave_sm80 "${CMAKE_CUDA_ARCHITECTURES}")
+add_kernel_family(longwave_sm90 90a-real)
 target_compile_definitions(longwave_sm90 PRIVATE LONGWAVE_SM90)
-add_kernels(longwave_portable "${CMAKE_CUDA_ARCHITECTURES}"
-            src/*/portable/*.cu src/runtime/*.cu ${for_both})
 
-file(GLOB launch_sources CONFIGURE_DEPENDS src/*/gpu.cpp src/runtime/*.cpp)
-target_sources(longwave PRIVATE ${launch_sources})
 set_target_properties(longwave PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(longwave PRIVATE CUDA::cudart_static)

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "device/strided.h"
+#include "common/strided.h"
 
 namespace longwave::comba {
 

@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "comba/plan.h"
-#include "device/sequences.h"
+#include "common/sequences.h"
 
 namespace longwave::comba {
 

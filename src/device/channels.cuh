@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "device/strided.h"
+#include "common/strided.h"
 
 namespace longwave::device {
 

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "common/strided.h"
 #include "device/fragment.cuh"
-#include "device/sm80/mma.cuh"
-#include "device/strided.h"
+#include "device/mma.cuh"
 
 namespace longwave::device {
 

@@ -4,13 +4,13 @@
 // its 16 rows with mma.sync before it returns.
 #pragma once
 
-#include "device/sm80/mma.cuh"
-#include "runtime/backend.h"
+#include "common/arch.h"
+#include "device/mma.cuh"
 
 #ifdef LONGWAVE_SM90
-#include "device/sm90/wgmma.cuh"
+#include "device/sm90/gemm.cuh"
 #else
-#include "device/sm80/products.cuh"
+#include "device/sm80/gemm.cuh"
 #endif
 
 namespace longwave::device {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "runtime/views.h"
+#include "common/views.h"
 
 namespace longwave {
 namespace {

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <map>
 
-#include "runtime/alignment.h"
+#include "common/alignment.h"
+#include "common/views.h"
 #include "runtime/checks.h"
 #include "runtime/cuda_status.h"
 #include "runtime/settings.h"
 #include "runtime/strided_copy.h"
-#include "runtime/views.h"
 
 namespace longwave {
 namespace {

@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
+#include "common/arch.h"
 #include "longwave/context.h"
 #include "longwave/tensor.h"
-#include "runtime/backend.h"
 
 namespace longwave {
 

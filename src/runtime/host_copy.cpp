@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "runtime/views.h"
+#include "common/views.h"
 
 #if LONGWAVE_CUDA
 #include "runtime/cuda_status.h"

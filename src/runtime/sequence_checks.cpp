@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "device/sequences.h"
+#include "common/sequences.h"
 #include "runtime/checks.h"
 #include "runtime/host_copy.h"
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "device/sequences.h"
-#include "device/strided.h"
-#include "runtime/views.h"
+#include "common/sequences.h"
+#include "common/strided.h"
+#include "common/views.h"
 #include "runtime/zero_tail.h"
 
 namespace longwave {

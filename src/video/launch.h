@@ -1,7 +1,7 @@
 #pragma once
 
+#include "common/arch.h"
 #include "longwave/video.h"
-#include "runtime/backend.h"
 
 namespace longwave {
 class GpuCall;

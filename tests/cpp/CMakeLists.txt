@@ -8,8 +8,17 @@ FetchContent_Declare(googletest
   FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(longwave_tests ${sources})
+add_executable(longwave_tests
+  based_groups_test.cpp
+  based_test.cpp
+  comba_plan_test.cpp
+  comba_test.cpp
+  float16_test.cpp
+  frame_cache_test.cpp
+  settings_test.cpp
+  video_schedule_test.cpp
+  video_test.cpp
+  views_test.cpp)
 target_compile_definitions(longwave_tests PRIVATE LONGWAVE_CUDA=$<BOOL:${LONGWAVE_CUDA}>)
 target_include_directories(longwave_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(longwave_tests PRIVATE

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "based/groups.h"
+#include "based/plan.h"
 
 namespace longwave::based {
 namespace {

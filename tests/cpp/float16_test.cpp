@@ -1,4 +1,4 @@
-#include "runtime/float16.h"
+#include "cpu/float16.h"
 
 #include <gtest/gtest.h>
 

@@ -4,9 +4,9 @@
 #include <numeric>
 #include <random>
 
+#include "frame_cache/stamps.h"
+#include "frame_cache/window.h"
 #include "support.h"
-#include "video/stamps.h"
-#include "video/window.h"
 
 namespace longwave {
 namespace {

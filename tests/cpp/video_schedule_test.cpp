@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-#include "video/schedule.h"
+#include "video/scheduler/tile_scheduler.h"
 
 namespace longwave::video {
 namespace {

@@ -1,7 +1,7 @@
 #include <array>
 
-#include "runtime/alignment.h"
-#include "runtime/elements.h"
+#include "common/alignment.h"
+#include "cpu/elements.h"
 #include "support.h"
 
 namespace longwave {

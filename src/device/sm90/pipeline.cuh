@@ -5,7 +5,7 @@
 #include <cuda/ptx>
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "device/barrier.cuh"
+#include "device/mbarrier.cuh"
 #include "device/numeric.cuh"
 
 namespace longwave::device {

@@ -1,0 +1,8 @@
+# common/ and device/ hold headers only.
+add_subdirectory(cpu)
+add_subdirectory(runtime)
+
+add_subdirectory(based)
+add_subdirectory(comba)
+add_subdirectory(frame_cache)
+add_subdirectory(video)

@@ -1,0 +1,106 @@
+// What Based's scan kernels keep in shared memory.
+#pragma once
+
+#include "based/chunk/features.cuh"
+#include "based/plan.h"
+#include "device/products.cuh"
+
+namespace longwave::based {
+
+/// The value columns of one block.
+inline constexpr int kSlice = 64;
+inline constexpr int kSliceBlocks = kSlice / kBlock;
+
+/// The tokens of a chunk that one warpgroup answers, or meets at a time.
+inline constexpr int kSpan = kWarpgroupRows;
+inline constexpr int kSpanBlocks = kSpan / kBlock;
+
+/// The gradient of a token's numerator and denominator is weight * (d_o, offset).
+struct alignas(16) TokenFactors {
+  float weights[kChunk];  ///< 1 / denominator
+  float offsets[kChunk];  ///< -d_o . o, over the columns of the slice
+};
+
+/// The tokens of a chunk, as they enter sums.
+template <class T>
+struct Summands {
+  Tile<T, kChunk, kSlice> values;
+  Tile<T, kChunk, kKeyDim> keys;
+  TokenFactors factors;                                  ///< in the backward pass
+  alignas(16) float largest_of_loader[kWarpgroupWarps];  ///< in fp16
+
+  /// Each of the `Threads` threads that loaded the keys looks at what it loaded. A barrier follows.
+  template <int Threads>
+  __device__ void measure_keys(int thread) {
+    if constexpr (kIsFloat16<T>) {
+      Pair top = 0;
+#pragma unroll
+      for (int row = 0; row < kChunk; row += Threads / 2) {
+        const uint4 eight = load_eight(keys.address(row + thread / 2, thread % 2 * 8));
+        top = larger_magnitudes(top, larger_magnitudes(larger_magnitudes(eight.x, eight.y),
+                                                       larger_magnitudes(eight.z, eight.w)));
+      }
+      const float largest = warp_max(larger_half(top));
+#pragma unroll
+      for (int warp = 0; warp < kWarpgroupWarps; warp += Threads / kWarpThreads) {
+        largest_of_loader[warp + thread / kWarpThreads] = largest;
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ float largest_key() const { return largest_of_four(largest_of_loader); }
+};
+
+/// The last of a chunk's extended values: ones, or backwards the offsets.
+template <class T>
+using LastColumn = ExtraColumn<T, kChunk>;
+
+/// The 16 rows that a warp answers.
+template <class T>
+struct OwnRows {
+  Tile<T, kBlock, kSlice> values;  ///< loaded to differentiate, and otherwise on their way out
+  Tile<T, kBlock, kKeyDim> keys;
+};
+
+/// The moments of all earlier tokens, times their coefficients, rounded for the tensor cores.
+template <class T>
+struct RoundedMoments {
+  Tile<T, kFeatures, kSlice> values;
+  ExtraColumn<T, kFeatures> rounded_totals;  ///< for outputs
+  float totals[kFeatures];                   ///< for gradients
+  /// fp16 only, for values and totals: each warp's bound on them, and what undoes their scaling.
+  alignas(16) float bounds[2][kWarpgroupWarps];
+  float2 unit;
+};
+
+/// Zeroes the weights of a span's tokens that come after the row; the warp's rows start at `top`.
+__device__ inline void hide_later(Fragment (&weights)[kSpanBlocks], int top) {
+  if (top < kSpan) {
+#pragma unroll
+    for (int j = 0; j < kSpanBlocks; ++j) {
+      weights[j] = keep_lower(weights[j], top - kBlock * j);
+    }
+  }
+}
+
+__device__ inline void scale_rows(ExtendedSums& sums, const RowValues& of_values,
+                                  const RowValues& of_totals) {
+  scale(sums.values, of_values);
+#pragma unroll
+  for (int e = 0; e < 4; ++e) {
+    sums.totals[e] *= of_totals[e];
+  }
+}
+
+/// For each of the lane's rows, the sum of the lane's magnitudes: at most 16 times their maximum,
+/// which is twice as slow to find.
+__device__ inline RowValues lane_bounds(const Accumulator (&blocks)[4]) {
+  RowValues bounds{-0.0F, -0.0F};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    bounds.x[row_half(i % 8)] += fabsf(blocks[i / 8][i % 8]);
+  }
+  return bounds;
+}
+
+}  // namespace longwave::based

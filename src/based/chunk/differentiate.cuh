@@ -1,0 +1,185 @@
+// The gradients of 64 rows x of a chunk, in one warpgroup: forwards of queries, backwards of keys.
+//
+// With u a row's own extended value, and (y, z) the keys and extended values summed over,
+//
+//     dx = scale sum of (u . z) (1 + scale x . y) y
+//
+// One of u and z is (v, 1), and the other weight * (d_o, offset). Over earlier chunks this is the
+// chain rule through x's features, whose gradients are the moments times u.
+#pragma once
+
+#include "based/chunk/work.cuh"
+#include "device/mbarrier.cuh"
+
+namespace longwave::based {
+
+template <class T, bool Backwards>
+class Differentiate {
+ public:
+  /// The warp takes the chunk's rows from `top` on.
+  __device__ Differentiate(const Params& params, const OwnRows<T>& own, const Summands<T>& chunk,
+                           const LastColumn<T>& /*unused*/, int top)
+      : params_(params), chunk_(chunk), top_(top), x_{load_block(own.keys, 0, 0)} {
+#pragma unroll
+    for (int j = 0; j < kSliceBlocks; ++j) {
+      u_[j] = load_block(own.values, 0, kBlock * j);
+    }
+    if constexpr (!Backwards) {
+      last_of_u_ = RowValues::load(chunk.factors.offsets + top);
+      weight_of_u_ = RowValues::load(chunk.factors.weights + top);
+    }
+  }
+
+  /// Adds the 64 tokens from `token` on; of the rows' own, each row takes those up to itself.
+  __device__ void add_span(int token) {
+    Accumulator dots[kSpanBlocks];
+    Accumulator d_dots[kSpanBlocks];
+    start_abt<Sums::kReplace>(dots, x_, chunk_.keys, token);
+    start_abt<Sums::kReplace>(d_dots, u_, chunk_.values, token);
+    wait_for_products<0>(dots, d_dots);
+#pragma unroll
+    for (int j = 0; j < kSpanBlocks; ++j) {
+      const int first = token + kBlock * j;
+      const auto offsets = ColumnValues::load(chunk_.factors.offsets + first);
+      const auto linear = (Backwards ? ColumnValues::load(chunk_.factors.weights + first)
+                                     : ColumnValues{1, 1, 1, 1}) *
+                          params_.scale;
+      const auto quadratic = linear * params_.scale;
+      d_dots[j] = generate([&](int e) {
+        const float d_weight = d_dots[j][e] + (Backwards ? offsets[e] : last_of_u_[e]);
+        return d_weight * fmaf(dots[j][e], quadratic[e], linear[e]);
+      });
+    }
+    if constexpr (kIsFloat16<T>) {
+      fit_to_range(d_dots);
+    }
+    Fragment rounded[kSpanBlocks];
+    round_to<T>(rounded, d_dots);
+    hide_later(rounded, top_ - token);
+    start_ab<Sums::kAdd>(dx_, rounded, chunk_.keys, token);
+    wait_for_products<0>(dx_);
+  }
+
+  /// Adds all tokens before the chunk. Comes after `add_span`.
+  __device__ void add_history(const RoundedMoments<T>& moments, const Phase& published) {
+    published.wait();
+    const float2 unit = kIsFloat16<T> ? moments.unit : float2{1, 1};
+    const RowValues last = last_of_u_ * (kIsFloat16<T> ? unit.y * unfit(unit.x) : 1);
+    // Two blocks at a time, so that one shift's product runs during the chain rule of another.
+    Accumulator d_features[2][2];
+    start_abt<Sums::kReplace>(d_features[0], u_, moments.values);
+    const Window x[2] = {Window::around(row_dimensions(x_[0], 0)),
+                         Window::around(row_dimensions(x_[0], 1))};
+    Window dx[2] = {};
+#pragma unroll
+    for (int shift = 0; shift < kShifts; ++shift) {
+      if (shift + 1 < kShifts) {
+        start_abt<Sums::kReplace>(d_features[(shift + 1) % 2], u_, moments.values,
+                                  2 * kBlock * (shift + 1));
+        wait_for_products<1>(d_features[shift % 2]);
+      } else {
+        wait_for_products<0>(d_features[shift % 2]);
+      }
+#pragma unroll
+      for (int block = 2 * shift; block < 2 * shift + 2; ++block) {
+        const auto totals = ColumnValues::load(moments.totals + kBlock * block);
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          chain(dx[row_half(e)], x[row_half(e)], block, e / 4, e % 2,
+                fmaf(last[e], totals[e], d_features[shift % 2][block % 2][e]));
+        }
+      }
+    }
+    dx[0].gather();
+    dx[1].gather();
+    history_ = generate([&](int e) { return dx[row_half(e)].x[e / 4][e % 2] * unit.x; });
+  }
+
+  /// Nothing is left in flight.
+  __device__ void finish() {}
+
+  __device__ void store(const Work<T, Backwards>& work, int chunk, OwnRows<T>& /*unused*/) {
+    const MutableStrided& result = params_.keys_out[Backwards];
+    const int rows = work.tokens_from(chunk) - top_;
+    const Accumulator dx[1] = {generate([&](int e) {
+      return fmaf(dx_[0][e], kIsFloat16<T> ? unfit(unit_[e]) : 1, history_[e]) * weight_of_u_[e];
+    })};
+    const std::int64_t step = work.step(result.strides[1]);
+    store_rows(dx, result.at<T>(work.span.batch, work.first_token(chunk), work.scan) + top_ * step,
+               step, rows, params_.key_dim);
+  }
+
+ private:
+  /// The dimensions that a lane's features of one row involve: its own two and the next four, in
+  /// each half.
+  struct Window {
+    float x[2][2 + kShifts - 1];
+
+    __device__ static Window around(const Dimensions& own) {
+      Window window;
+#pragma unroll
+      for (int lanes = 0; lanes < 3; ++lanes) {
+        const Dimensions next = lanes == 0 ? own : own.from_lane(lane_index() % 4 + lanes, 4);
+        const float2 halves[2] = {unpack<T>(next.low), unpack<T>(next.high)};
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          window.x[half][2 * lanes] = halves[half].x;
+          window.x[half][2 * lanes + 1] = halves[half].y;
+        }
+      }
+      return window;
+    }
+
+    /// Adds to the lane's own dimensions what other lanes have summed for them.
+    __device__ void gather() {
+#pragma unroll
+      for (int i = 2; i < 6; ++i) {
+        const Dimensions mine{__float_as_uint(x[0][i]), __float_as_uint(x[1][i])};
+        const Dimensions theirs = mine.from_lane((lane_index() % 4 + 8 - i / 2) % 8, 4);
+        x[0][i % 2] += __uint_as_float(theirs.low);
+        x[1][i % 2] += __uint_as_float(theirs.high);
+      }
+    }
+  };
+
+  /// These gradients have no bound, so each row is scaled by what it holds.
+  __device__ void fit_to_range(Accumulator (&d_dots)[kSpanBlocks]) {
+    const RowValues bounds = lane_bounds(d_dots);
+    RowValues change;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float unit = fminf(unit_.x[row], fit<14>(row_max(bounds.x[row])));
+      change.x[row] = unit * unfit(unit_.x[row]);
+      unit_.x[row] = unit;
+    }
+    scale(dx_, change);
+    scale(d_dots, unit_);
+  }
+
+  /// The chain rule for the feature of `block` whose first factor is x[half][i].
+  __device__ static void chain(Window& dx, const Window& x, int block, int half, int i,
+                               float gradient) {
+    const int shift = block / 2;
+    const bool far = block % 2 == 1;
+    if (far && shift == kShifts - 1) {
+      dx.x[half][i] += gradient;
+    } else if (!far || shift > 0 || half == 0) {
+      const int other = far ? 1 - half : half;
+      dx.x[half][i] += gradient * x.x[other][i + shift];
+      dx.x[other][i + shift] += gradient * x.x[half][i];
+    }
+  }
+
+  const Params& params_;
+  const Summands<T>& chunk_;
+  int top_;
+  Fragment x_[1];
+  Fragment u_[kSliceBlocks];
+  RowValues last_of_u_{1, 1};
+  RowValues weight_of_u_{1, 1};
+  Accumulator dx_[1] = {};  ///< from the chunk; in fp16, too large by `unit_`
+  RowValues unit_{0x1p80F, 0x1p80F};
+  Accumulator history_{};
+};
+
+}  // namespace longwave::based

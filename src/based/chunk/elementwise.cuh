@@ -1,0 +1,108 @@
+// The elementwise steps before and after the backward scan.
+#pragma once
+
+#include "based/chunk/work.cuh"
+#include "device/channels.cuh"
+#include "device/sync.cuh"
+
+namespace longwave::based {
+
+inline constexpr int kTokenwiseThreads = 256;
+/// The lanes that share a token and head.
+inline constexpr int kTokenLanes = 8;
+
+/// The thread's token and head; past the end, the last again.
+struct TokenHead : Place {
+  bool exists;
+  int lane = static_cast<int>(threadIdx.x % kTokenLanes);
+
+  __device__ static TokenHead of(const Params& params) {
+    const auto index = (std::int64_t{blockIdx.x} * kTokenwiseThreads + threadIdx.x) / kTokenLanes;
+    const std::int64_t last = params.token_heads() - 1;
+    return {Place::of(std::min(index, last), params.groups.sequences.tokens, params.heads),
+            index <= last};
+  }
+};
+
+struct ForwardResults {
+  Params params;
+  Strided o;
+  Strided denominators;
+};
+
+/// Writes what TokenFactors holds.
+template <Backend, class T>
+__global__ void __launch_bounds__(kTokenwiseThreads)
+    find_token_factors(const __grid_constant__ ForwardResults results) {
+  const Params& params = results.params;
+  release_next_kernel();
+  const auto at = TokenHead::of(params);
+  const std::int64_t row = std::int64_t{at.batch} * params.heads + at.head;
+  float* factor = params.token_factors + row * params.groups.sequences.tokens + at.token;
+  const auto write = [&](float x) {
+    if (at.exists && at.lane == 0) {
+      *factor = x;
+    }
+    factor += params.token_heads();
+  };
+  const T* o = results.o.at<T>(at.batch, at.token, at.head);
+  const T* d_o = params.directions[1].values.at<T>(at.batch, at.token, at.head);
+  const float denominator =
+      params.use_norm ? *results.denominators.at<float>(at.batch, at.token, at.head) : 1;
+  for (int slice = 0; slice < params.slices; ++slice) {
+    const int column = kSlice * slice + 8 * at.lane;
+    const int count = params.use_norm ? params.value_dim - column : 0;
+    write(-sum_over_lanes<kTokenLanes>(
+        lane_dot(load_up_to_eight(o + column, count), load_up_to_eight(d_o + column, count))));
+  }
+  write(1 / denominator);
+}
+
+struct KeyGradients {
+  Params params;
+  MutableStrided sums[2];
+};
+
+/// Sums d_q and d_k over the slices of the values. The grid is (tokens and heads, 2).
+template <Backend, class T>
+__global__ void __launch_bounds__(kTokenwiseThreads, 4)
+    sum_key_parts(const __grid_constant__ KeyGradients gradients) {
+  const Params& params = gradients.params;
+  const auto at = TokenHead::of(params);
+  const int column = 2 * at.lane;
+  wait_for_previous_kernel();
+  if (!at.exists || column >= params.key_dim) {
+    return;
+  }
+  float2 sum{0, 0};
+  for (int scan = at.head * params.slices; scan < (at.head + 1) * params.slices; ++scan) {
+    const T* row = params.keys_out[blockIdx.y].template at<T>(at.batch, at.token, scan);
+    const float2 part = unpack<T>(*reinterpret_cast<const Pair*>(row + column));
+    sum = {sum.x + part.x, sum.y + part.y};
+  }
+  T* result = gradients.sums[blockIdx.y].template at<T>(at.batch, at.token, at.head);
+  if (column + 1 < params.key_dim) {
+    *reinterpret_cast<Pair*>(result + column) = pack<T>(sum.x, sum.y);
+  } else {
+    result[column] = static_cast<T>(sum.x);
+  }
+}
+
+struct TotalGradients {
+  MutableStrided parts;
+  MutableStrided sums;
+  int slices;
+};
+
+/// Sums the last column of the initial states' gradients over the slices. The grid is (sequences,
+/// heads), and a thread takes a row.
+template <Backend>
+__global__ void sum_total_parts(const TotalGradients totals) {
+  float sum = 0;
+  for (int slice = 0; slice < totals.slices; ++slice) {
+    sum += *totals.parts.at<float>(blockIdx.x, blockIdx.y * totals.slices + slice, threadIdx.x);
+  }
+  *totals.sums.at<float>(blockIdx.x, blockIdx.y, threadIdx.x) = sum;
+}
+
+}  // namespace longwave::based

@@ -1,0 +1,139 @@
+// What a block of the scan kernels works on.
+//
+// The gradients of k and v sum over later tokens where everything else sums over earlier ones.
+// Their blocks read the sequence backwards, through negative strides, and are then causal like the
+// rest.
+#pragma once
+
+#include "based/chunk/chunk.cuh"
+#include "based/plan.h"
+#include "device/cp_async.cuh"
+#include "device/global.cuh"
+
+namespace longwave::based {
+
+/// The moments of some tokens in the workspace, in the order of the registers that hold them.
+struct ParkedMoments {
+  struct Rows {
+    ParkedBlock values[kSliceBlocks];
+    float2 totals[kBlock / 2];  ///< of rows i and i + 8
+  };
+  Rows blocks[kFeatureBlocks];
+};
+
+/// What is summed in one direction of time: forwards k, v and the states; backwards q, d_o and the
+/// states' gradients.
+struct Direction {
+  Strided keys;
+  Strided values;
+  Strided first_state;  ///< may be null, like the next; their last axes are dense
+  MutableStrided last_state;
+  /// Its last column. Backwards each slice has a part of that, so the axes are (N, scans, rows).
+  MutableStrided last_totals;
+};
+
+struct Params {
+  Direction directions[2];
+  MutableStrided values_out;    ///< o or d_v
+  MutableStrided keys_out[2];   ///< (B, T, scans, K): each slice's part of d_q and d_k
+  MutableStrided denominators;  ///< may be null
+  ParkedMoments* summaries;     ///< (summaries, directions, heads, slices)
+  float* token_factors;  ///< (slices + 1, B, heads, T): each slice's offsets, then the weights
+  SummedGroups groups;
+  int batch;
+  int heads;
+  int key_dim;
+  int value_dim;
+  int slices;
+  int direction_count;
+  float scale;
+  bool use_norm;
+
+  /// Independent scans of one sequence in one direction.
+  [[nodiscard]] constexpr int scans() const { return heads * slices; }
+
+  [[nodiscard]] constexpr std::int64_t token_heads() const {
+    return std::int64_t{batch} * groups.sequences.tokens * heads;
+  }
+};
+
+/// One group of one head, and 64 of its value columns.
+template <class T, bool Backwards>
+struct Work {
+  const Params& params;
+  int block;
+
+  int scan = block % params.scans();
+  int head = scan / params.slices;
+  int slice = scan % params.slices;
+  int values = min(params.value_dim - slice * kSlice, kSlice);
+  Group group = params.groups[block / params.scans()];
+  Span span = params.groups.sequences[group.sequence];
+  int groups_after = params.groups.count(span.length) - 1 - group.index;
+  /// Counted in the direction of the work, from the sequence's start or end.
+  int first = groups_after < 0 ? 0 : group.index * params.groups.tokens;
+  int chunks = ceil_div(min(span.length - first, params.groups.tokens), kChunk);
+
+  [[nodiscard]] __device__ const Direction& summed() const { return params.directions[Backwards]; }
+  [[nodiscard]] __device__ const Direction& other() const { return params.directions[!Backwards]; }
+
+  [[nodiscard]] __device__ int tokens_from(int chunk) const {
+    return span.length - first - chunk * kChunk;
+  }
+  [[nodiscard]] __device__ int first_token(int chunk) const {
+    return span.first + (Backwards ? tokens_from(chunk) - 1 : first + chunk * kChunk);
+  }
+  [[nodiscard]] __device__ static std::int64_t step(std::int64_t stride) {
+    return Backwards ? -stride : stride;
+  }
+
+  template <class Element, class Tensor>
+  [[nodiscard]] __device__ auto* rows(const Tensor& tensor, int chunk) const {
+    return tensor.template at<Element>(span.batch, first_token(chunk), head);
+  }
+
+  [[nodiscard]] __device__ ParkedMoments& summary(int index) const {
+    const std::int64_t number = params.groups.first_summary(span) + index;
+    return params.summaries[(number * params.direction_count + Backwards) * params.scans() + scan];
+  }
+
+  // `Threads` threads start these loads together; `thread` counts them.
+
+  /// A chunk's rows from `top` on.
+  template <int Threads, int Rows>
+  __device__ void load(Tile<T, Rows, kKeyDim>& tile, const Strided& from, int chunk, int top,
+                       int thread) const {
+    const std::int64_t stride = step(from.strides[1]);
+    copy_async<Threads>(tile, rows<T>(from, chunk) + top * stride, stride, tokens_from(chunk) - top,
+                        params.key_dim, thread);
+  }
+
+  template <int Threads, int Rows>
+  __device__ void load(Tile<T, Rows, kSlice>& tile, const Strided& from, int chunk, int top,
+                       int thread) const {
+    const std::int64_t stride = step(from.strides[1]);
+    copy_async<Threads>(tile, rows<T>(from, chunk) + top * stride + slice * kSlice, stride,
+                        tokens_from(chunk) - top, values, thread);
+  }
+
+  template <int Threads>
+  __device__ void load(Summands<T>& summands, int chunk, int thread) const {
+    load<Threads>(summands.keys, summed().keys, chunk, 0, thread);
+    load<Threads>(summands.values, summed().values, chunk, 0, thread);
+  }
+
+  template <int Threads>
+  __device__ void load(TokenFactors& factors, int chunk, int thread) const {
+#pragma unroll
+    for (int token = 0; token < kChunk; token += Threads, thread += Threads) {
+      const std::int64_t row = std::int64_t{span.batch} * params.heads + head;
+      const float* from = params.token_factors + row * params.groups.sequences.tokens +
+                          first_token(chunk) + step(thread);
+      const bool exists = thread < tokens_from(chunk);
+      copy_async(factors.weights[thread], from + params.slices * params.token_heads(), exists);
+      copy_async(factors.offsets[thread], from + slice * params.token_heads(), exists);
+    }
+  }
+};
+
+}  // namespace longwave::based

@@ -1,0 +1,115 @@
+#include "based/dispatch.h"
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+
+#include "based/chunk/launch.h"
+#include "based/quadratic/launch.h"
+#include "based/recurrent/launch.h"
+#include "common/strided.h"
+#include "runtime/gpu_call.h"
+#include "runtime/zero_tail.h"
+
+namespace longwave::based {
+namespace {
+
+enum class Form : std::uint8_t { kScan, kQuadratic, kRecurrent };
+
+/// The scan divides a state's gradient by scale^2.
+constexpr float kSmallestScanScale = 0x1p-10F;
+
+/// The scan gives a multiprocessor to each 64 values of a chunk, however few its tokens. So such
+/// sequences do better in the quadratic kernel's small blocks, unless there are states to sum.
+bool are_many_and_short(const TensorView& v, const GpuCall& call) {
+  const auto [batch, length, heads, value_dim, unused] = v.shape;
+  const std::int64_t scans = batch * heads * device::ceil_div(value_dim, 64);
+  return length <= 64 && scans > call.device().multiprocessors;
+}
+
+Form choose_form(const TensorView& k, bool scan_serves) {
+  const auto [batch, length, heads, key_dim, unused] = k.shape;
+  if (key_dim > kLargestStateKeyDim) {
+    return Form::kQuadratic;
+  }
+  if (k.dtype == DType::kFloat32 || length == 0) {
+    return Form::kRecurrent;
+  }
+  return key_dim <= kLargestScanKeyDim && scan_serves ? Form::kScan : Form::kQuadratic;
+}
+
+template <class Args>
+void launch_scan_for_device(const Args& args, GpuCall& call) {
+  with_backend(call.device().backend, [&]<Backend B> { launch_scan<B>(args, call); });
+}
+
+/// Rows of V + 1 floats are seldom aligned, and need not be: only dense.
+template <class View>
+void make_dense(std::optional<View>& states, GpuCall& call) {
+  if (states && states->strides[3] != 1) {
+    call.align(states);
+  }
+}
+
+void forward(BasedArgs args, GpuCall& call) {
+  call.align(args.q, args.k, args.v, args.o);
+  make_dense(args.initial_state, call);
+  make_dense(args.final_state, call);
+
+  if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
+    const bool has_states = args.initial_state || args.final_state;
+    switch (choose_form(args.k, has_states || !are_many_and_short(args.v, call))) {
+      case Form::kScan:
+        launch_scan_for_device(args, call);
+        break;
+      case Form::kQuadratic:
+        launch_quadratic(args, call);
+        break;
+      case Form::kRecurrent:
+        launch_recurrent(args, std::nullopt, call);
+    }
+  }
+  if (args.cu_seqlens) {
+    launch_zero_tail(args.o, *args.cu_seqlens, call);
+  }
+}
+
+void backward(BasedBackwardArgs args, GpuCall& call) {
+  call.align(args.q, args.k, args.v, args.o, args.d_o, args.d_q, args.d_k, args.d_v);
+  make_dense(args.initial_state, call);
+  make_dense(args.d_final_state, call);
+  make_dense(args.d_initial_state, call);
+
+  if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
+    const bool scale_vanishes =
+        args.d_final_state && std::abs(args.scale.value()) < kSmallestScanScale;
+    const bool has_states = args.initial_state || args.d_final_state || args.d_initial_state;
+    switch (choose_form(args.k, has_states ? !scale_vanishes : !are_many_and_short(args.v, call))) {
+      case Form::kScan:
+        launch_scan_for_device(args, call);
+        break;
+      case Form::kQuadratic:
+        launch_quadratic(args, call);
+        break;
+      case Form::kRecurrent:
+        launch_recurrent(args, call);
+    }
+  }
+  if (args.cu_seqlens) {
+    for (const MutableTensorView& gradient : {args.d_q, args.d_k, args.d_v}) {
+      launch_zero_tail(gradient, *args.cu_seqlens, call);
+    }
+  }
+}
+
+}  // namespace
+
+void run_on_gpu(const BasedArgs& args, GpuCall& call) { forward(args, call); }
+
+void backward_on_gpu(const BasedBackwardArgs& args, GpuCall& call) { backward(args, call); }
+
+void step_on_gpu(const BasedStepArgs& args, GpuCall& call) {
+  launch_recurrent(as_call(args), args.state_indices, call);
+}
+
+}  // namespace longwave::based

@@ -1,0 +1,79 @@
+// How sequences are cut into groups that run side by side.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "common/groups.h"
+#include "common/strided.h"
+
+namespace longwave::based {
+
+/// Tokens that attend to each other directly; earlier ones are seen through their moments.
+inline constexpr int kChunk = 128;
+
+/// The most workspace that the forward pass may take; the backward one may take twice as much.
+constexpr std::int64_t workspace_limit(const TensorView& k, const TensorView& v) {
+  const auto [batch, length, heads, key_dim, unused] = k.shape;
+  const std::int64_t moments = (1 + key_dim + key_dim * key_dim) * (1 + v.shape[3]) * 4;
+  return std::max<std::int64_t>(batch * heads * device::ceil_div(length, 512) * moments, 16 << 20);
+}
+
+/// What a launch does for each group of each independent scan.
+struct Passes {
+  int summaries;
+  int replays;
+};
+
+/// The tokens of a group with which `scans` independent scans end soonest, at a block a
+/// multiprocessor. It depends on sizes alone, so sums keep their order. There are at most
+/// `most_summaries` summaries.
+constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const Passes& passes,
+                                  int multiprocessors, std::int64_t most_summaries) {
+  // In thirds of the time that a chunk's replay takes.
+  constexpr int kReplay = 3;
+  constexpr int kSummary = 1;
+  constexpr int kStart = 5;
+  constexpr int kExtraKernels = 4;
+
+  const std::int64_t chunks = device::ceil_div(length, kChunk);
+  const auto time = [&](std::int64_t size) {
+    const std::int64_t count = device::ceil_div(chunks, size);
+    const auto pass = [&](std::int64_t groups, std::int64_t cost) {
+      return device::ceil_div(scans * groups, multiprocessors) * (kStart + cost * size);
+    };
+    return pass(passes.replays * count, kReplay) + pass(passes.summaries * (count - 1), kSummary) +
+           (count > 1 ? kExtraKernels : 0);
+  };
+  std::int64_t best = chunks;
+  std::int64_t best_time = time(best);
+  // Past a few waves, smaller groups only add summaries.
+  constexpr int kMostWaves = 4;
+  const std::int64_t most = std::min({chunks, 1 + most_summaries / (scans * passes.summaries),
+                                      1 + kMostWaves * multiprocessors / scans});
+  for (std::int64_t count = 2; count <= most;) {
+    const std::int64_t size = device::ceil_div(chunks, count);
+    if (const std::int64_t needed = time(size); needed < best_time) {
+      best = size;
+      best_time = needed;
+    }
+    count = size == 1 ? most + 1 : device::ceil_div(chunks, size - 1);
+  }
+  return static_cast<int>(best) * kChunk;
+}
+
+/// Groups with the moments of each.
+struct SummedGroups : device::Groups {
+  /// Up to four groups read all the summaries before theirs sooner than a kernel could scan them.
+  [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 4; }
+
+  /// Every group but a sequence's last has a summary.
+  [[nodiscard]] constexpr int summaries() const {
+    return (sequences.packed() ? 1 : sequences.count) * (count(sequences.tokens) - 1);
+  }
+  [[nodiscard]] constexpr int first_summary(const device::Span& span) const {
+    return span.batch * (count(sequences.tokens) - 1) + span.first / tokens;
+  }
+};
+
+}  // namespace longwave::based

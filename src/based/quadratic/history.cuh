@@ -1,0 +1,185 @@
+// What the earlier groups add to a pass, from their moments N (summaries.cuh). With N_ab = N_ba,
+// a from 0 to K and b from 1 to K:
+//
+//     value pass:  N_00 + sum over b of x_b N_0b + sum over a > 0 and b of x_a x_b N_ab / 2
+//     key pass:    result_b = scale sum over a of x_a (N_ab . y)
+//
+// The rows N_ab of one a are a slab, which takes the place of 32 other tokens. Products run in
+// tf32, which holds moments of any size; the last column is taken on CUDA cores.
+#pragma once
+
+#include "based/quadratic/summaries.cuh"
+#include "based/quadratic/tf32.cuh"
+#include "device/cp_async.cuh"
+#include "device/mma.cuh"
+
+namespace longwave::based::passes {
+
+using namespace device;
+
+/// A slice of a slab's columns, and its last column; zero past the edges of N.
+template <Kind What>
+struct alignas(16) Slab {
+  /// Padded against bank conflicts: a key pass reads along the rows, a value pass down them.
+  float rows[kLargestStateKeyDim][kSliceColumns + (What == Kind::kKeys ? 8 : 4)];
+  float lasts[kLargestStateKeyDim];
+};
+
+/// Adds one group's history to the sums of a block whose warps own 16 tokens each. All its threads
+/// take part. Slabs stream through two stages, with one barrier each.
+template <class T, Kind What, int Warps>
+struct History {
+  static constexpr int kKeyBlocks = kLargestStateKeyDim / kBlock;
+  static constexpr int kColumnBlocks = kSliceColumns / kBlock;
+
+  const Pass& pass;
+  const float* moments;
+  const Tile<T, Warps * kBlock, kLargestStateKeyDim>& own_keys;
+  Slab<What> (&stages)[2];
+  int top;  ///< of the warp's tokens in the tiles
+
+  /// A value pass. `totals` is the lane's part of the last column.
+  template <int Blocks>
+  __device__ void add_values(Accumulator (&sums)[Blocks], RowValues& totals) const {
+    add_first_row(sums, totals);
+#pragma unroll
+    for (int slice = 0; slice < Blocks / kColumnBlocks; ++slice) {
+      stream(kSliceColumns * slice, [&](int a, const Slab<What>& slab) {
+        const RowValues x_a = own_element(a) * pass.own.scale;
+#pragma unroll
+        for (int j = 0; j < kKeyBlocks; ++j) {
+          if (!needs(a, j)) {
+            continue;
+          }
+          const Accumulator keys = widen<T>(load_block(own_keys, top, kBlock * j));
+          const RowValues factors = x_a * (a > kBlock * j ? 0.5F : 1.0F);
+          const Accumulator features =
+              generate([&](int e) { return round_to_tf32(factors[e] * keys[e]); });
+          if (slice == 0) {
+            const ColumnValues lasts = ColumnValues::load(slab.lasts + kBlock * j);
+#pragma unroll
+            for (int e = 0; e < 8; ++e) {
+              totals.x[row_half(e)] += features[e] * lasts[e];
+            }
+          }
+#pragma unroll
+          for (int i = 0; i < kColumnBlocks; ++i) {
+            const Accumulator columns = generate([&](int e) {
+              return slab.rows[kBlock * j + column_of(e)][kBlock * i + row_of(e)];
+            });
+            mma_tf32_transposed(sums[kColumnBlocks * slice + i], features, columns);
+          }
+        }
+      });
+    }
+  }
+
+  /// A key pass. `own` are the factors of the lane's two rows.
+  template <class ValueTile>
+  __device__ void add_keys(Accumulator (&sums)[kKeyBlocks], const ValueTile& own_values,
+                           const Factors (&own)[2]) const {
+    for (int left = 0; left < pass.value_dim; left += kSliceColumns) {
+      Accumulator values[kColumnBlocks];
+#pragma unroll
+      for (int i = 0; i < kColumnBlocks; ++i) {
+        values[i] = widen<T>(load_block(own_values, top, left + kBlock * i));
+      }
+      stream(left, [&](int a, const Slab<What>& slab) {
+        const RowValues x_a = own_element(a) * pass.own.scale;
+#pragma unroll
+        for (int j = 0; j < kKeyBlocks; ++j) {
+          if (!needs(a, j)) {
+            continue;
+          }
+          Accumulator products{};
+#pragma unroll
+          for (int i = 0; i < kColumnBlocks; ++i) {
+            const Accumulator rows = generate([&](int e) {
+              return slab.rows[kBlock * j + row_of(e)][kBlock * i + column_of(e)];
+            });
+            mma_tf32_transposed(products, values[i], rows);
+          }
+          const ColumnValues lasts = ColumnValues::load(slab.lasts + kBlock * j);
+          sums[j] = generate([&](int e) {
+            const auto [gain, last] = own[row_half(e)];
+            return sums[j][e] + x_a[e] * (gain * products[e] + last * lasts[e]);
+          });
+        }
+      });
+    }
+  }
+
+ private:
+  /// Whether block j of slab a is read. A value pass leaves out the blocks below the diagonal, and
+  /// counts their mirror images in full.
+  [[nodiscard]] __device__ bool needs(int a, int j) const {
+    return kBlock * j < pass.key_dim && (What == Kind::kKeys || a <= kBlock * (j + 1));
+  }
+
+  /// x_a of the lane's two rows.
+  [[nodiscard]] __device__ RowValues own_element(int a) const {
+    const auto element = [&](int row) {
+      const void* eight = __cvta_shared_to_generic(own_keys.address(top + row, (a - 1) / 8 * 8));
+      return pass.own.scale * static_cast<float>(static_cast<const T*>(eight)[(a - 1) % 8]);
+    };
+    return a == 0 ? RowValues{1, 1} : RowValues{element(row_of(0)), element(row_of(2))};
+  }
+
+  template <int Blocks>
+  __device__ void add_first_row(Accumulator (&sums)[Blocks], RowValues& totals) const {
+#pragma unroll
+    for (int i = 0; i < Blocks; ++i) {
+      sums[i] = generate([&](int e) {
+        const int column = kBlock * i + column_of(e);
+        return sums[i][e] + (column < pass.value_dim ? moments[column] : 0);
+      });
+    }
+    const float last = column_of(0) == 0 ? moments[pass.value_dim] : 0;
+    totals = {totals.x[0] + last, totals.x[1] + last};
+  }
+
+  /// The last column comes with the first slice only.
+  __device__ void fetch(int a, int left) const {
+    Slab<What>& slab = stages[a % 2];
+    const auto copy = [&](float& to, int b, int column, bool exists) {
+      const int row = state_row(pass.key_dim, min(a, b), max(a, b));
+      copy_async(to, moments + row * (pass.value_dim + 1) + column, exists && b <= pass.key_dim);
+    };
+#pragma unroll
+    for (int first = 0; first < kLargestStateKeyDim; first += Warps) {
+      if (needs(a, first / kBlock)) {
+        const int row = first + top / kBlock;
+#pragma unroll
+        for (int i = 0; i < kSliceColumns; i += kWarpThreads) {
+          const int column = i + lane_index();
+          copy(slab.rows[row][column], 1 + row, left + column, left + column < pass.value_dim);
+        }
+      }
+    }
+    if (top == 0) {
+      copy(slab.lasts[lane_index()], 1 + lane_index(), pass.value_dim, left == 0);
+    }
+    commit_copies();
+  }
+
+  /// Calls `use(a, slab)` for every a, if the slice that starts at column `left` exists.
+  template <class Use>
+  __device__ void stream(int left, Use use) const {
+    if (left >= pass.value_dim) {
+      return;
+    }
+    __syncthreads();  // The slice before may have ended in stage 0.
+    fetch(0, left);
+#pragma unroll 1
+    for (int a = 0; a <= pass.key_dim; ++a) {
+      wait_for_copies<0>();
+      __syncthreads();
+      if (a < pass.key_dim) {
+        fetch(a + 1, left);
+      }
+      use(a, stages[a % 2]);
+    }
+  }
+};
+
+}  // namespace longwave::based::passes

@@ -1,0 +1,98 @@
+#include "based/quadratic/passes.cuh"
+#include "runtime/gpu_call.h"
+
+namespace longwave::based::passes {
+namespace {
+
+using namespace device;
+
+struct FactorParams {
+  WarpPerToken grid;
+  Channels<const void> o, d_o;
+  Strided denominators;
+  Factors* factors;
+  int value_dim;
+};
+
+/// gain = 1 / n and last = -d_o . o / n, a warp for each query. No shared memory.
+template <class T>
+__global__ void __launch_bounds__(WarpPerToken::kThreads)
+    query_factors(const __grid_constant__ FactorParams params) {
+  if (params.grid.idle()) {
+    return;
+  }
+  const Place place = params.grid.place();
+  const float gain = 1 / *params.denominators.at<float>(place.batch, place.token, place.head);
+  float product = 0;
+  for (int column = lane_index(); column < params.value_dim; column += kWarpThreads) {
+    product += static_cast<float>(*params.o.at<T>(place, column)) *
+               static_cast<float>(*params.d_o.at<T>(place, column));
+  }
+  const Factors factors{gain, -gain * sum_over_lanes(product)};
+  const std::int64_t index = params.grid.index();
+  if (lane_index() == 0) {
+    params.factors[index] = factors;
+  }
+}
+
+Strided launch_query_factors(const BasedBackwardArgs& args, GpuCall& call) {
+  const WarpPerToken grid(args.v);
+  const FactorParams params{.grid = grid,
+                            .o = Channels(args.o),
+                            .d_o = Channels(args.d_o),
+                            .denominators = Strided(*args.denominators),
+                            .factors = call.allocate<Factors>(grid.count),
+                            .value_dim = static_cast<int>(args.v.shape[3])};
+  if (grid.count > 0) {
+    with_float_type(args.v.dtype, [&]<class T>() {
+      call.launch(query_factors<T>, {.grid = grid.blocks(), .threads = WarpPerToken::kThreads},
+                  params);
+    });
+  }
+  // Strides count Factors, which are as large as int64.
+  return Strided(TensorView::dense(params.factors, DType::kInt64, args.v.device,
+                                   {args.v.shape[0], grid.tokens, grid.heads}));
+}
+
+template <class Args>
+Pass pass_for_queries(const Args& args, const MutableTensorView& result) {
+  return {.own = {.keys = Channels(args.q), .scale = args.scale.value()},
+          .other = {.keys = Channels(args.k), .values = Channels(args.v)},
+          .result = Channels(result),
+          .sequences = Sequences(args.v, args.cu_seqlens),
+          .heads = static_cast<int>(args.v.shape[2]),
+          .key_dim = static_cast<int>(args.k.shape[3]),
+          .value_dim = static_cast<int>(args.v.shape[3])};
+}
+
+Pass pass_for_keys(Pass for_queries, const MutableTensorView& result) {
+  Pass pass = for_queries;
+  pass.own = for_queries.other;
+  pass.other = for_queries.own;
+  pass.for_keys = true;
+  pass.result = Channels(result);
+  return pass;
+}
+
+}  // namespace
+
+Pass output_pass(const BasedArgs& args) {
+  Pass pass = pass_for_queries(args, args.o);
+  pass.divides = args.use_norm;
+  if (args.denominators) {
+    pass.denominators = MutableStrided(*args.denominators);
+  }
+  return pass;
+}
+
+GradientPasses prepare_gradient_passes(const BasedBackwardArgs& args, GpuCall& call) {
+  Pass d_q = pass_for_queries(args, args.d_q);
+  d_q.own.values = Channels(args.d_o);
+  d_q.own.common = {.gain = 1, .last = 0};
+  if (args.denominators) {
+    d_q.own.by_token = launch_query_factors(args, call);
+  }
+  return {d_q, pass_for_keys(d_q, args.d_k), pass_for_keys(d_q, args.d_v)};
+}
+
+}  // namespace longwave::based::passes

@@ -1,0 +1,120 @@
+// Based and its gradients as four passes of two kinds, which the recurrent and the quadratic
+// kernels both compute.
+//
+// A token has two sides, each a short vector x and a long one y. With n its denominator:
+//
+//     as a key:    x = (1, k)          y = (v, 1)
+//     as a query:  x = (1, scale q)    y = (d_o, -d_o . o) / n, or (d_o, 0) without a normaliser
+//
+// A query and a key that it sees have the weight w = 1/2 + (x . x')^2 / 2, which is symmetric. A
+// pass gives each token, on its own side, a sum over the tokens that it meets on the other, whose
+// vectors are primed. The result leaves out the column that stems from the constant 1.
+//
+//     value pass:  sum of w y'                    o for queries, d_v for keys
+//     key pass:    sum of (y . y') (x . x') x'    d_q / scale for queries, d_k for keys
+#pragma once
+
+#include <cstdint>
+
+#include "based/dispatch.h"
+#include "common/groups.h"
+#include "device/channels.cuh"
+#include "device/numeric.cuh"
+
+namespace longwave::based::passes {
+
+using device::Channels;
+using device::Place;
+
+enum class Kind : std::uint8_t { kValues, kKeys };
+
+/// What makes a token's y of its values: y = (gain values, last).
+struct alignas(8) Factors {
+  float gain;
+  float last;
+};
+
+/// The queries or the keys of a call.
+struct Side {
+  Channels<const void> keys;    ///< q or k
+  Channels<const void> values;  ///< d_o or v
+  float scale = 1;              ///< x = (1, scale keys)
+  Factors common{1, 1};
+  device::Strided by_token;  ///< (B, T, H) Factors, where they are not common to all tokens
+
+  [[nodiscard]] __device__ Factors factors(const Place& place) const {
+    return by_token.data ? *by_token.at<Factors>(place.batch, place.token, place.head) : common;
+  }
+};
+
+struct Pass {
+  Side own, other;
+  bool for_keys = false;  ///< a token meets those from itself on, not those up to itself
+  Channels<void> result;
+  bool divides = false;  ///< a value pass divides by its last column
+  device::MutableStrided denominators;
+  device::Sequences sequences;
+  int heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+
+  __device__ void save_denominator(const Place& place, float denominator) const {
+    if (denominators.data != nullptr) {
+      *denominators.at<float>(place.batch, place.token, place.head) = denominator;
+    }
+  }
+};
+
+Pass output_pass(const BasedArgs& args);
+
+struct GradientPasses {
+  Pass d_q, d_k, d_v;
+};
+
+/// Launches the kernel that finds the queries' Factors, if there is a normaliser.
+GradientPasses prepare_gradient_passes(const BasedBackwardArgs& args, GpuCall& call);
+
+/// One of the groups of `size` tokens into which the sequences are cut.
+struct Stretch {
+  int sequence;
+  device::Span span;
+  int top;  ///< within the sequence
+
+  static constexpr unsigned slots(const device::Sequences& sequences, int size) {
+    return device::Groups{sequences, size}.numbers();
+  }
+
+  __device__ static Stretch in_slot(const device::Sequences& sequences, int size, int slot) {
+    const device::Group group = device::Groups{sequences, size}[slot];
+    return {group.sequence, sequences[group.sequence], group.index * size};
+  }
+
+  /// Whether its slot holds no tokens.
+  [[nodiscard]] __device__ bool spare() const { return top >= span.length; }
+};
+
+/// The grid of a kernel that gives a warp to each token of each head.
+struct WarpPerToken {
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = kWarps * device::kWarpThreads;
+
+  std::int64_t count;
+  int tokens;
+  int heads;
+
+  explicit WarpPerToken(const TensorView& view)
+      : count(view.shape[0] * view.shape[1] * view.shape[2]),
+        tokens(static_cast<int>(view.shape[1])),
+        heads(static_cast<int>(view.shape[2])) {}
+
+  [[nodiscard]] unsigned blocks() const {
+    return static_cast<unsigned>(device::ceil_div(count, kWarps));
+  }
+  [[nodiscard]] __device__ std::int64_t index() const {
+    return std::int64_t{blockIdx.x} * kWarps + device::warp_index();
+  }
+  [[nodiscard]] __device__ bool idle() const { return index() >= count; }
+  [[nodiscard]] __device__ Place place() const { return Place::of(index(), tokens, heads); }
+};
+
+}  // namespace longwave::based::passes

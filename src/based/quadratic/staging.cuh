@@ -1,0 +1,93 @@
+// How the recurrent kernels fetch their tokens, a chunk at a time: the short vectors go to shared
+// memory, and each thread's column of the values to its registers.
+#pragma once
+
+#include <cstdint>
+
+#include "based/quadratic/passes.cuh"
+
+namespace longwave::based::passes {
+
+using namespace device;
+
+inline constexpr int kChunk = 12;  ///< tokens between barriers; more would spill registers
+inline constexpr int kQuad = 4;
+inline constexpr int kShortVector = kWarpThreads + kQuad;  ///< x, padded with zeros
+
+/// Up to kChunk tokens of one head, in the order of the pass.
+struct Chunk {
+  Place first;
+  int direction;
+  int count;
+
+  __device__ Chunk(const Pass& pass, const Span& span, int head, int done)
+      : first{span.batch, span.first + (pass.for_keys ? span.length - 1 - done : done), head},
+        direction(pass.for_keys ? -1 : 1),
+        count(min(span.length - done, kChunk)) {}
+
+  __device__ Place operator[](int t) const {
+    return {first.batch, first.token + direction * t, first.head};
+  }
+};
+
+/// One column of a chunk's values, in registers; zero past their edge.
+template <class T>
+struct ValueColumn {
+  T values[kChunk] = {};
+
+  __device__ ValueColumn(const Pass& pass, const Side& side, const Chunk& chunk, int column) {
+    const T* from = side.values.at<T>(chunk.first, column);
+    const std::int64_t step = chunk.direction * side.values.token_stride();
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t, from += step) {
+      if (t < chunk.count && column < pass.value_dim) {
+        values[t] = *from;
+      }
+    }
+  }
+
+  __device__ float operator[](int t) const { return static_cast<float>(values[t]); }
+};
+
+/// One side of a token, without its values.
+struct StagedSide {
+  alignas(16) float x[kShortVector];
+  Factors factors;
+
+  /// Each lane of a warp brings one element of x after the first.
+  __device__ void store(float element, Factors token_factors) {
+    const int lane = lane_index();
+    x[1 + lane] = element;
+    if (lane == 0) {
+      x[0] = 1;
+      factors = token_factors;
+    } else if (lane < kQuad) {
+      x[kWarpThreads + lane] = 0;
+    }
+  }
+};
+
+struct StagedToken {
+  StagedSide own, other;
+};
+
+__device__ inline int warp_count() { return static_cast<int>(blockDim.x / kWarpThreads); }
+
+/// The block's warps take the tokens in turn. A barrier must follow.
+template <class T>
+__device__ void stage(const Pass& pass, const Chunk& chunk, StagedToken (&tokens)[kChunk]) {
+  for (int t = warp_index(); t < chunk.count; t += warp_count()) {
+    T own{};
+    T other{};
+    if (lane_index() < pass.key_dim) {
+      own = *pass.own.keys.at<T>(chunk[t], lane_index());
+      other = *pass.other.keys.at<T>(chunk[t], lane_index());
+    }
+    const Factors own_factors = pass.own.factors(chunk[t]);
+    const Factors other_factors = pass.other.factors(chunk[t]);
+    tokens[t].own.store(pass.own.scale * static_cast<float>(own), own_factors);
+    tokens[t].other.store(pass.other.scale * static_cast<float>(other), other_factors);
+  }
+}
+
+}  // namespace longwave::based::passes

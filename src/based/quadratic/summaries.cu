@@ -1,0 +1,264 @@
+// One kernel sums each group alone, into the slot of the step after it; the last step's sum, if it
+// is wanted, waits in the slot of step 0. A second kernel adds the slots up in place and in order.
+
+#include <algorithm>
+
+#include "based/quadratic/summaries.cuh"
+#include "based/quadratic/tf32.cuh"
+#include "device/cp_async.cuh"
+#include "device/mma.cuh"
+#include "runtime/gpu_call.h"
+
+namespace longwave::based::passes {
+namespace {
+
+using namespace device;
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kRowBlocks = 2;  ///< of a warp
+constexpr int kRows = kWarps * kRowBlocks * kBlock;
+constexpr int kColumnBlocks = kSliceColumns / kBlock;
+constexpr int kTokens = kWarpThreads;  ///< of a stage
+constexpr int kAccumulateThreads = 256;
+
+struct Params {
+  Pass pass;
+  Summaries summaries;
+  int row_parts;
+  int slices;
+};
+
+template <class T>
+struct Stage {
+  Tile<T, kTokens, kSliceColumns> values;
+  float x[1 + kLargestStateKeyDim][kTokens + 8];  ///< padded against bank conflicts
+  float gains[kTokens], lasts[kTokens];
+};
+
+/// A thread's share of a stage's short vectors and factors, on its way through registers: one
+/// channel of eight tokens, and the factors of one. All are zero past the last token.
+template <class T>
+struct Share {
+  static constexpr int kCount = kTokens / kWarps;
+
+  T keys[kCount] = {};
+  Factors factors{};
+
+  __device__ Share(const Pass& pass, const Place& first, int tokens) {
+    const auto place = [&](int t) { return Place{first.batch, first.token + t, first.head}; };
+    const int top = kCount * warp_index();
+    const T* from = pass.other.keys.at<T>(place(top), lane_index());
+#pragma unroll
+    for (int t = 0; t < kCount; ++t, from += pass.other.keys.token_stride()) {
+      if (top + t < tokens && lane_index() < pass.key_dim) {
+        keys[t] = *from;
+      }
+    }
+    if (top == 0 && lane_index() < tokens) {
+      factors = pass.other.factors(place(lane_index()));
+    }
+  }
+
+  __device__ void store(Stage<T>& stage, float scale) const {
+    const int top = kCount * warp_index();
+    const auto x = [&](int t) { return scale * static_cast<float>(keys[t]); };
+#pragma unroll
+    for (int t = 0; t < kCount; t += 4) {
+      *reinterpret_cast<float4*>(&stage.x[1 + lane_index()][top + t]) = {x(t), x(t + 1), x(t + 2),
+                                                                         x(t + 3)};
+    }
+    if (top == 0) {
+      stage.x[0][lane_index()] = 1;
+      stage.gains[lane_index()] = factors.gain;
+      stage.lasts[lane_index()] = factors.last;
+    }
+  }
+};
+
+/// Sixteen rows of N: a slice of their columns, and the lane's part of the last one.
+struct RowBlock {
+  Product products[2];
+  Accumulator sums[kColumnBlocks] = {};
+  RowValues lasts{};
+
+  /// Adds the stage's sixteen tokens from `first` on to the last column, and returns their weights
+  /// in the others.
+  template <class T>
+  __device__ Accumulator weigh(const Stage<T>& stage, int first) {
+    const auto load = [&](const float* by_token) { return ColumnValues::load(by_token + first); };
+    return generate([&](int e) {
+      const auto [a, b] = products[row_half(e)];
+      const float feature = load(stage.x[a])[e] * load(stage.x[b])[e];
+      lasts.x[row_half(e)] += feature * load(stage.lasts)[e];
+      return round_to_tf32(feature * load(stage.gains)[e]);
+    });
+  }
+
+  __device__ void store(const Pass& pass, float* moments, int top, int left) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float last = row_sum(lasts.x[half]);
+      if (top + row_of(2 * half) >= state_rows(pass.key_dim)) {
+        continue;
+      }
+      float* row = moments + (top + row_of(2 * half)) * (pass.value_dim + 1);
+#pragma unroll
+      for (int i = 0; i < 8 * kColumnBlocks; ++i) {
+        const int column = left + i / 8 * kBlock + column_of(i % 8);
+        if (row_half(i % 8) == half && column < pass.value_dim) {
+          row[column] = sums[i / 8][i % 8];
+        }
+      }
+      if (left + column_of(0) == 0) {
+        row[pass.value_dim] = last;
+      }
+    }
+  }
+};
+
+/// N = (gain x_a x_b)^T values over one group, in tf32. A block has 128 rows and a slice of the
+/// columns, and streams the tokens through two stages of 32.
+///
+/// Shared memory: 20 KB.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 3) summarise(const __grid_constant__ Params params) {
+  auto& stages = shared_memory<Stage<T>[2]>();
+  const auto& [pass, summaries, row_parts, slices] = params;
+  const int block = static_cast<int>(blockIdx.x);
+  const int top = block % row_parts * kRows + warp_index() * kRowBlocks * kBlock;
+  const int left = block / row_parts % slices * kSliceColumns;
+  const int head = block / row_parts / slices % pass.heads;
+  const Stretch group =
+      Stretch::in_slot(pass.sequences, kGroup, block / row_parts / slices / pass.heads);
+  if (group.spare()) {
+    return;
+  }
+  const int step = Summaries::step(pass, group);
+  const int next_step = step + 1 < Summaries::steps(group.span) ? step + 1 : 0;
+  if (next_step == 0 && summaries.after.data == nullptr) {
+    return;
+  }
+  const int rows = state_rows(pass.key_dim);
+  const int tokens = min(group.span.length - group.top, kGroup);
+  const auto fetch = [&](int stage, int done) {
+    const Place first{group.span.batch, group.span.first + group.top + done, head};
+    copy_async<kThreads>(stages[stage].values, pass.other.values.at<T>(first, left),
+                         pass.other.values.token_stride(), tokens - done, pass.value_dim - left,
+                         static_cast<int>(threadIdx.x));
+    commit_copies();
+    return Share<T>(pass, first, tokens - done);
+  };
+
+  Share<T> share = fetch(0, 0);
+  RowBlock blocks[kRowBlocks];
+#pragma unroll
+  for (int i = 0; i < 2 * kRowBlocks; ++i) {
+    blocks[i / 2].products[i % 2] = Product(min(top + 8 * i + row_of(0), rows - 1), pass.key_dim);
+  }
+  for (int done = 0, stage = 0; done < tokens; done += kTokens, stage ^= 1) {
+    share.store(stages[stage], pass.other.scale);
+    wait_for_copies<0>();
+    __syncthreads();
+    if (done + kTokens < tokens) {
+      share = fetch(stage ^ 1, done + kTokens);
+    }
+#pragma unroll 1
+    for (int first = 0; first < kTokens && top < rows; first += kBlock) {
+      const Accumulator upper = blocks[0].weigh(stages[stage], first);
+      const Accumulator lower = blocks[1].weigh(stages[stage], first);
+#pragma unroll
+      for (int i = 0; i < kColumnBlocks; ++i) {
+        const Accumulator columns =
+            widen<T>(load_transposed(stages[stage].values, first, kBlock * i));
+        mma_tf32_transposed(blocks[0].sums[i], upper, columns);
+        mma_tf32_transposed(blocks[1].sums[i], lower, columns);
+      }
+    }
+  }
+  float* moments = summaries.at(pass, group.sequence, group.span, head, next_step);
+#pragma unroll
+  for (int i = 0; i < kRowBlocks; ++i) {
+    blocks[i].store(pass, moments, top + kBlock * i, left);
+  }
+}
+
+/// Running sums from `before` to `after`, a thread for each element of N. No shared memory.
+__global__ void __launch_bounds__(kAccumulateThreads)
+    accumulate(const __grid_constant__ Params params) {
+  const Pass& pass = params.pass;
+  const Summaries& summaries = params.summaries;
+  const int head = static_cast<int>(blockIdx.x % pass.heads);
+  const int sequence = static_cast<int>(blockIdx.x / pass.heads);
+  const Span span = pass.sequences[sequence];
+  const int steps = Summaries::steps(span);
+  const bool starts = summaries.before.data != nullptr;
+  const bool ends = summaries.after.data != nullptr;
+  if (steps < 2 && !starts && !ends) {
+    return;
+  }
+  const int columns = pass.value_dim + 1;
+  for (int element = static_cast<int>(blockIdx.y * kAccumulateThreads + threadIdx.x);
+       element < state_rows(pass.key_dim) * columns;
+       element += static_cast<int>(gridDim.y) * kAccumulateThreads) {
+    const auto slot = [&](int step) -> float& {
+      return summaries.at(pass, sequence, span, head, step)[element];
+    };
+    const int row = element / columns;
+    const int column = element % columns;
+    const float factor = pass.for_keys && Product(row, pass.key_dim).halved() ? 2 : 1;
+    const float last_group = ends && steps > 0 ? slot(0) : 0;
+    const auto rounded = [&](float x) { return column < pass.value_dim ? round_to_tf32(x) : x; };
+    float sum = 0;
+    if (starts) {
+      sum = factor * *summaries.before.at(sequence, head, row, column);
+      slot(0) = rounded(sum);
+    }
+    for (int step = 1; step < steps; ++step) {
+      sum += slot(step);
+      slot(step) = rounded(sum);
+    }
+    if (ends) {
+      *summaries.after.at(sequence, head, row, column) = (sum + last_group) / factor;
+    }
+  }
+}
+
+}  // namespace
+
+Summaries prepare_summaries(const Pass& pass, DType dtype, States before, States after,
+                            GpuCall& call) {
+  // Many short sequences have little to add up, and should not pay for a block at each element.
+  constexpr unsigned kMostAccumulateBlocks = 1 << 17;
+
+  const Sequences& sequences = pass.sequences;
+  const int inner = (sequences.packed() ? 1 : sequences.count) * ((sequences.tokens - 1) / kGroup);
+  const int slots = inner + (before.data != nullptr || after.data != nullptr ? sequences.count : 0);
+  const unsigned heads = static_cast<unsigned>(sequences.count) * pass.heads;
+  if (slots == 0 || heads == 0) {
+    return {};
+  }
+  const int rows = state_rows(pass.key_dim);
+  const unsigned elements = rows * (pass.value_dim + 1);
+  const Params params{
+      .pass = pass,
+      .summaries = {call.allocate<float>(static_cast<std::size_t>(slots) * pass.heads * elements),
+                    inner, before, after},
+      .row_parts = ceil_div(rows, kRows),
+      .slices = ceil_div(pass.value_dim, kSliceColumns)};
+
+  const unsigned groups = Stretch::slots(sequences, kGroup) * pass.heads;
+  with_element_type(dtype, [&]<class T>() {
+    call.launch(summarise<T>,
+                {.grid = groups * params.row_parts * params.slices,
+                 .threads = kThreads,
+                 .shared_bytes = sizeof(Stage<T>[2])},
+                params);
+  });
+  const unsigned parts =
+      std::clamp(kMostAccumulateBlocks / heads, 1U, ceil_div(elements, kAccumulateThreads));
+  call.launch(accumulate, {.grid = {heads, parts}, .threads = kAccumulateThreads}, params);
+  return params.summaries;
+}
+
+}  // namespace longwave::based::passes

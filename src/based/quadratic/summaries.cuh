@@ -1,0 +1,57 @@
+// What a pass has met before each group of kGroup tokens, summed into moments in a state's layout:
+//
+//     N_ab = sum of x'_a x'_b y'
+//
+// For queries N is the state. For keys it is the state's gradient, doubled where a = b > 0.
+#pragma once
+
+#include <cstdint>
+
+#include "based/dispatch.h"
+#include "based/quadratic/passes.cuh"
+#include "based/quadratic/states.cuh"
+
+namespace longwave::based::passes {
+
+inline constexpr int kGroup = 512;
+inline constexpr int kSliceColumns = 64;  ///< of N, that a block works on at a time
+
+/// N in the workspace, rounded to tf32 but for its last column. A pass takes a sequence's groups in
+/// steps, from the last one if it is for keys. The slots of step 0 follow the inner ones, and exist
+/// only in a call with states.
+struct Summaries {
+  float* data = nullptr;
+  int inner_slots = 0;
+  States before, after;  ///< at the two ends of the pass
+
+  __device__ static int steps(const device::Span& span) {
+    return device::ceil_div(span.length, kGroup);
+  }
+  __device__ static int step(const Pass& pass, const Stretch& tokens) {
+    return pass.for_keys ? steps(tokens.span) - 1 - tokens.top / kGroup : tokens.top / kGroup;
+  }
+
+  [[nodiscard]] __device__ float* at(const Pass& pass, int sequence, const device::Span& span,
+                                     int head, int step) const {
+    const std::int64_t slot = step == 0 ? inner_slots + sequence
+                                        : span.batch * ((pass.sequences.tokens - 1) / kGroup) +
+                                              span.first / kGroup + step - 1;
+    return data + (slot * pass.heads + head) * state_rows(pass.key_dim) * (pass.value_dim + 1);
+  }
+
+  /// The history of the group that `tokens` lie in; null if it has none.
+  [[nodiscard]] __device__ const float* history(const Pass& pass, const Stretch& tokens,
+                                                int head) const {
+    const int own_step = step(pass, tokens);
+    return own_step > 0 || before.data != nullptr
+               ? at(pass, tokens.sequence, tokens.span, head, own_step)
+               : nullptr;
+  }
+};
+
+/// Launches the kernels that fill the summaries and `after`, for 16-bit tensors and K up to 32.
+/// With one group and no states there is nothing to launch or to allocate.
+Summaries prepare_summaries(const Pass& pass, DType dtype, States before, States after,
+                            GpuCall& call);
+
+}  // namespace longwave::based::passes

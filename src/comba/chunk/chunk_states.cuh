@@ -1,0 +1,81 @@
+// The state at every chunk, or its gradient, as the backward pass keeps it between its kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "common/groups.h"
+#include "common/strided.h"
+#include "device/cp_async.cuh"
+#include "device/fragment.cuh"
+
+namespace longwave::comba {
+
+using namespace device;
+
+/// Transposed and rounded, in squares of 8 value columns by 8 keys. A warp holds such a square in
+/// one register, and so writes a whole line at a time.
+struct Snapshots {
+  struct Square {
+    Pair pairs[kWarpThreads];
+  };
+
+  Square* squares;  ///< (chunks, heads, column_groups, key_groups)
+  Groups chunks;
+  int heads;
+  int column_groups;
+  int key_groups;
+
+  [[nodiscard]] constexpr std::int64_t offset(std::int64_t chunk, int head, int column) const {
+    return ((chunk * heads + head) * column_groups + column / 8) * key_groups;
+  }
+
+  /// Starts to fill `tile` from (column, key) on; what does not exist is zero.
+  template <class T, int Columns, int Keys>
+  __device__ void load(Tile<T, Columns, Keys>& tile, int chunk, int head, int column, int key,
+                       int thread) const {
+    constexpr int kAcross = Keys / 8;
+    constexpr int kDown = kWarpgroupThreads / Keys;
+    const int across = thread / 8 % kAcross;
+    const Square* first = squares + offset(chunk, head, column) + key / 8 + across;
+#pragma unroll
+    for (int i = 0; i < Columns / 8; i += kDown) {
+      const int down = i + thread / Keys;
+      copy_eight_async(tile.address(8 * down + thread % 8, 8 * across),
+                       first[down * key_groups].pairs + thread % 8 * 4,
+                       column / 8 + down < column_groups && key / 8 + across < key_groups ? 16 : 0);
+    }
+  }
+};
+
+/// Writes a warp's 16 value columns of one sequence and head, in a pass that takes snapshots.
+template <bool Active>
+class SnapshotWriter {
+ public:
+  __device__ SnapshotWriter(const Snapshots& all, int sequence, int head, int column)
+      : all_(all),
+        first_(Active ? all.squares + all.offset(all.chunks.first_number(sequence), head, column)
+                      : nullptr),
+        halves_(all.column_groups - column / 8) {}
+
+  template <int Blocks>
+  __device__ void store(const Fragment (&blocks)[Blocks], unsigned chunk, int first_key) const {
+    Snapshots::Square* to = first_ + all_.offset(chunk * all_.chunks.number_step(), 0, 0);
+#pragma unroll
+    for (int half = 0; half < 2 && Active; ++half, to += all_.key_groups) {
+      const int groups = half < halves_ ? all_.key_groups : 0;
+#pragma unroll
+      for (int i = 0; i < 2 * Blocks; ++i) {
+        if (first_key / 8 + i < groups) {
+          to[first_key / 8 + i].pairs[lane_index()] = blocks[i / 2].pairs[i % 2 * 2 + half];
+        }
+      }
+    }
+  }
+
+ private:
+  const Snapshots& all_;
+  Snapshots::Square* first_;
+  int halves_;
+};
+
+}  // namespace longwave::comba

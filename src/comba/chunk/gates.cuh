@@ -1,0 +1,111 @@
+// The gates of one chunk, as the chunked form uses them.
+#pragma once
+
+#include <cstdint>
+#include <numbers>
+
+#include "comba/plan.h"
+#include "common/sequences.h"
+#include "common/strided.h"
+#include "device/numeric.cuh"
+
+namespace longwave::comba {
+
+using namespace device;
+
+struct alignas(16) Gates {
+  float log_decay[kChunk];  ///< G, the running sum of g inside the chunk, in base 2
+  float log_seen[kChunk];   ///< the same for the state as the token reads it
+  float beta[kChunk];
+};
+
+/// A tensor (B, T, HV) of fp32 or of the kernel's 16-bit type. Loading is apart from converting, so
+/// that several loads can be in flight.
+struct GateTensor {
+  Strided values;
+  bool is_float;
+
+  explicit GateTensor(const TensorView& view)
+      : values(view), is_float(view.dtype == DType::kFloat32) {}
+
+  [[nodiscard]] __device__ std::uint32_t load(int batch, int token, int head) const {
+    const std::int64_t index = values.index(batch, token, head);
+    return is_float ? __ldg(static_cast<const std::uint32_t*>(values.data) + index)
+                    : __ldg(static_cast<const std::uint16_t*>(values.data) + index);
+  }
+
+  template <class T>
+  [[nodiscard]] __device__ float convert(std::uint32_t bits) const {
+    const float narrow = unpack<T>(bits).x;
+    return is_float ? __uint_as_float(bits) : narrow;
+  }
+};
+
+/// The same for results.
+struct MutableGateTensor {
+  MutableStrided values;
+  bool is_float;
+
+  explicit MutableGateTensor(const MutableTensorView& view)
+      : values(view), is_float(view.dtype == DType::kFloat32) {}
+
+  template <class T>
+  __device__ void store(int batch, int token, int head, float x) const {
+    if (is_float) {
+      *values.at<float>(batch, token, head) = x;
+    } else {
+      *values.at<T>(batch, token, head) = static_cast<T>(x);
+    }
+  }
+};
+
+/// A warp's copy of a chunk's gates, two adjacent tokens a lane.
+class LaneGates {
+ public:
+  /// Tokens past the span's end get g = beta = 0, and so leave the state alone.
+  template <class T>
+  __device__ void load(const GateTensor& g, const GateTensor& beta, const Span& span, int head) {
+    std::uint32_t bits[2][2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = span.first + min(2 * lane_index() + i, span.length - 1);
+      bits[i][0] = g.load(span.batch, token, head);
+      bits[i][1] = beta.load(span.batch, token, head);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool exists = 2 * lane_index() + i < span.length;
+      const float gate = exists ? g.convert<T>(bits[i][0]) : 0;
+      // Not fmaxf, which would hide a NaN.
+      log_decay_[i] = (gate < kLowestGate ? kLowestGate : gate) * std::numbers::log2e_v<float>;
+      beta_[i] = exists ? beta.convert<T>(bits[i][1]) : 0;
+    }
+    float sum = log_decay_[0] + log_decay_[1];
+#pragma unroll
+    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+      const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
+      sum += lane_index() >= distance ? earlier : 0;
+    }
+    log_decay_[0] = sum - log_decay_[1];
+    log_decay_[1] = sum;
+  }
+
+  __device__ void store(Gates& gates, bool before_decay) const {
+    const float previous = __shfl_up_sync(kAllLanes, log_decay_[1], 1);
+    const float2 after{log_decay_[0], log_decay_[1]};
+    const float2 before{lane_index() == 0 ? 0 : previous, log_decay_[0]};
+    reinterpret_cast<float2*>(gates.log_decay)[lane_index()] = after;
+    reinterpret_cast<float2*>(gates.log_seen)[lane_index()] = before_decay ? before : after;
+    reinterpret_cast<float2*>(gates.beta)[lane_index()] = {beta_[0], beta_[1]};
+  }
+
+ private:
+  /// exp(-40) wipes a state as well as zero does, and keeps differences of sums finite and exact
+  /// enough.
+  static constexpr float kLowestGate = -40;
+
+  float log_decay_[2];
+  float beta_[2];
+};
+
+}  // namespace longwave::comba

@@ -1,0 +1,368 @@
+// The gradients of one chunk and value head, from what the two walks left (see walk.cuh).
+//
+//     F  = scale lower(dO Y^T * E) B           H = -B strictly_lower(Z Y^T * E) B
+//     dQ = scale diag(d) dO S^T + F K
+//     dP = -B diag(d) Z S^T + H K
+//     dK = B diag(w) Y dS'^T + F^T Q + H^T P
+//     d_beta = diagonal of Z Y^T
+//
+// A gate scales a token's q and p as it divides its k, so the gradient of G_i is
+// q . dq + p . dp - k . dk, and d_g is its sum over the rest of the chunk. Most of that cancels,
+// and does so in fp32 because all three use the same rounded F and H.
+//
+// Roles      A warpgroup for each of dQ, dK and dP, over a slice of the keys. Each loads its own.
+// Shared     The three tiles of keys, F and H, and two stages of value columns: 178 KB on Hopper
+//            and 82 KB elsewhere. The stages then serve the results on their way out.
+// Barriers   All three warpgroups meet at each stage, when F and H stand, and when the dots do.
+#pragma once
+
+#include "comba/chunk/l2norm.cuh"
+#include "comba/chunk/params.cuh"
+#include "device/global.cuh"
+#include "device/products.cuh"
+#include "device/sync.cuh"
+
+namespace longwave::comba {
+
+enum Role : std::uint8_t { kOfQ, kOfK, kOfP, kRoles };
+
+inline constexpr int kGradientThreads = kRoles * kWarpgroupThreads;
+constexpr int kWidestKeySlice = kOnHopper ? 128 : 64;
+
+struct GradientParams {
+  Strided keys[kRoles];
+  Strided values[kRoles];         ///< dO, Y and C Z
+  MutableStrided d_keys[kRoles];  ///< by value head
+  GateTensor g, beta;
+  MutableGateTensor d_g;  ///< by value head and slice
+  MutableGateTensor d_beta;
+  Snapshots states, d_states;
+  int heads;
+  int heads_per_key;
+  int key_dim;
+  int value_dim;
+  int slices;
+  float scale;
+  bool has_p;
+  bool before_decay;
+  bool l2norm;
+
+  [[nodiscard]] constexpr const Groups& chunks() const { return states.chunks; }
+};
+
+template <class T, int Keys>
+struct GradientShared {
+  static constexpr int kColumns = kOnHopper ? 64 : 32;
+
+  struct Stage {
+    Tile<T, kColumns, Keys> state, d_state;
+    Tile<T, kChunk, kColumns> values[kRoles];
+  };
+
+  Tile<T, kChunk, Keys> keys[kRoles];
+  Tile<T, kChunk, kChunk> squares[2];  ///< F and H
+  union {
+    Stage stages[2];
+    Tile<T, kBlock, Keys> results[kRoles][kWarpgroupWarps];
+  };
+  Gates gates;
+  alignas(16) float key_gains[kChunk];  ///< beta, and the key's reciprocal norm
+  float squared_norms[kRoles][kChunk];
+  alignas(8) float dots[kRoles][kChunk];
+  float through_state[kWarpgroupWarps];  ///< each warp's part of the gradient of G_last
+};
+
+/// One warpgroup's work. Those of dQ and dP share their code.
+template <class T, int Keys, bool OfKeys>
+class ChunkGradient {
+ public:
+  __device__ ChunkGradient(const GradientParams& params, int role, int number, const Span& tokens)
+      : params_(params), role_(OfKeys ? kOfK : role), number_(number), tokens_(tokens) {}
+
+  __device__ __forceinline__ void run() {
+    start_loads();
+    sum_over_values();
+    const RowValues squares = RowValues::load(shared_.squared_norms[role_] + top_);
+
+    if constexpr (OfKeys) {
+      add_later_tokens();
+    } else {
+      add_earlier_tokens({reciprocal_norm(squares.x[0]), reciprocal_norm(squares.x[1])});
+    }
+    const RowValues dots = dots_with_own_keys();
+    shared_.dots[role_][top_ + row_of(0)] = dots.x[0];
+    shared_.dots[role_][top_ + row_of(2)] = dots.x[1];
+    if (params_.l2norm) {
+      undo_normalisation(squares, dots);
+    }
+    store();
+  }
+
+ private:
+  using Shared = GradientShared<T, Keys>;
+  static constexpr int kColumns = Shared::kColumns;
+  static constexpr int kKeyBlocks = Keys / kBlock;
+
+  __device__ static void meet() { Meeting{0, kGradientThreads}.arrive_and_wait(); }
+
+  [[nodiscard]] __device__ const auto& keys_of(int role) const {
+    return shared_.keys[role == kOfP && !params_.has_p ? kOfK : role];
+  }
+
+  __device__ void load_stage(int column) {
+    if (column >= params_.value_dim) {
+      return;
+    }
+    auto& stage = shared_.stages[column / kColumns % 2];
+    const Strided& values = params_.values[role_];
+    copy_async<kWarpgroupThreads>(
+        stage.values[role_], values.at<T>(tokens_.batch, tokens_.first, head_) + column,
+        values.strides[1], tokens_.length, params_.value_dim - column, thread_);
+    if constexpr (OfKeys) {
+      params_.d_states.load(stage.d_state, number_, head_, column, first_key_, thread_);
+    } else if (role_ == kOfQ) {
+      params_.states.load(stage.state, number_, head_, column, first_key_, thread_);
+    }
+  }
+
+  __device__ void start_loads() {
+    const Strided& keys = params_.keys[role_];
+    const T* first_row = keys.at<T>(tokens_.batch, tokens_.first, head_ / params_.heads_per_key);
+#pragma unroll 1
+    for (int column = 0; column < 2 * kColumns; column += kColumns) {
+      load_stage(column);
+      if (column > 0 && (role_ != kOfP || params_.has_p)) {
+        copy_async<kWarpgroupThreads>(shared_.keys[role_], first_row + first_key_, keys.strides[1],
+                                      tokens_.length, params_.key_dim - first_key_, thread_);
+      }
+      commit_copies();
+    }
+    if (role_ == kOfP && top_ == 0) {
+      LaneGates gates;
+      gates.load<T>(params_.g, params_.beta, tokens_, head_);
+      gates.store(shared_.gates, params_.before_decay);
+    }
+    // Norms take whole rows, not only this block's slice. Two threads share a token.
+    float square = 0;
+    if (const int token = thread_ / 2; params_.l2norm && token < tokens_.length) {
+#pragma unroll 4
+      for (int key = thread_ % 2 * 8; key < params_.key_dim; key += 16) {
+        const Accumulator x =
+            load_up_to_eight(first_row + token * keys.strides[1] + key, params_.key_dim - key);
+        square += lane_dot(x, x);
+      }
+    }
+    shared_.squared_norms[role_][thread_ / 2] = sum_over_lanes<2>(square);
+  }
+
+  /// The products with a state, the two squares, and S . dS'.
+  __device__ __forceinline__ void sum_over_values() {
+#pragma unroll 1
+    for (int column = 0; column < params_.value_dim; column += kColumns) {
+      const auto& stage = shared_.stages[column / kColumns % 2];
+      wait_for_copies<1>();
+      fence_for_async_units();
+      meet();
+      Fragment own[kColumns / kBlock];
+      load_blocks(own, stage.values[role_], top_);
+      start_ab<Sums::kAdd>(sums_, own, OfKeys ? stage.d_state : stage.state);
+      if constexpr (OfKeys) {
+#pragma unroll
+        for (int i = 0; i < sizeof(stage.state); i += 16 * kWarpgroupThreads) {
+          const uint4 s = load_eight(shared_address(&stage.state) + i + 16 * thread_);
+          const uint4 d = load_eight(shared_address(&stage.d_state) + i + 16 * thread_);
+          state_dot_ += lane_dot(widen<T>({s.x, s.y, s.z, s.w}), widen<T>({d.x, d.y, d.z, d.w}));
+        }
+        wait_for_products<0>(sums_);
+      } else {
+        start_abt<Sums::kAdd>(square_, own, stage.values[kOfK]);
+        wait_for_products<0>(sums_, square_);
+      }
+      if (column + 2 * kColumns < params_.value_dim) {
+        meet();
+        load_stage(column + 2 * kColumns);
+      }
+      commit_copies();
+    }
+    if (OfKeys && thread_ < kChunk) {
+      shared_.key_gains[thread_] =
+          shared_.gates.beta[thread_] * reciprocal_norm(shared_.squared_norms[kOfK][thread_]);
+    }
+    wait_for_copies<0>();
+    fence_for_async_units();
+    meet();
+  }
+
+  /// Of q or p, through F or H.
+  __device__ __forceinline__ void add_earlier_tokens(const RowValues& norms) {
+    const bool of_p = role_ == kOfP;
+    const Gates& gates = shared_.gates;
+    const RowValues logs = RowValues::load((of_p ? gates.log_seen : gates.log_decay) + top_);
+    const Accumulator diagonal = choose(square_, top_ / kBlock);
+    RowValues gains;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int token = top_ + row_of(2 * row);
+      const SplitStep step = split_step<T>(gates.beta[token]);
+      gains.x[row] = (of_p ? -step.deferred : params_.scale) * norms.x[row];
+      if (of_p && first_key_ == 0 && token < tokens_.length && row_of(0) / 2 == column_of(0) / 2) {
+        const float product = row_of(0) % 2 == 0 ? diagonal[6 * row] : diagonal[6 * row + 1];
+        params_.d_beta.store<T>(tokens_.batch, tokens_.first + token, head_,
+                                __fdividef(product, step.applied));
+      }
+    }
+    Fragment weights[kChunkBlocks];
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      const auto earlier = ColumnValues::load(gates.log_decay + kBlock * j);
+      const Accumulator decay = generate([&](int e) { return fast_exp2(logs[e] - earlier[e]); });
+      const Accumulator weight =
+          square_[j] * gains * (decay * ColumnValues::load(shared_.key_gains + kBlock * j));
+      weights[j] = keep_lower(round_to<T>(weight), top_ - kBlock * j - (of_p ? 1 : 0));
+      store_block(shared_.squares[of_p], top_, kBlock * j, weights[j]);
+    }
+    meet();
+    scale(sums_, RowValues{gains.x[0] * fast_exp2(logs.x[0]), gains.x[1] * fast_exp2(logs.x[1])});
+    start_ab<Sums::kAdd>(sums_, weights, shared_.keys[kOfK]);
+    wait_for_products<0>(sums_);
+  }
+
+  /// Of k, through both.
+  __device__ __forceinline__ void add_later_tokens() {
+    const float total = shared_.gates.log_decay[kChunk - 1];
+    const RowValues logs = RowValues::load(shared_.gates.log_decay + top_);
+    const RowValues gains = RowValues::load(shared_.key_gains + top_);
+    scale(sums_, RowValues{gains.x[0] * fast_exp2(total - logs.x[0]),
+                           gains.x[1] * fast_exp2(total - logs.x[1])});
+    // Each of a row's four lanes has its whole dot.
+    const RowValues dots = dots_with_own_keys();
+    shared_.through_state[top_ / kBlock] =
+        sum_over_lanes(state_dot_ * fast_exp2(total) + (dots.x[0] + dots.x[1]) / 4);
+    meet();
+    Fragment weights[2][kChunkBlocks];
+#pragma unroll
+    for (int i = 0; i < 2 * kChunkBlocks; ++i) {
+      weights[i / kChunkBlocks][i % kChunkBlocks] =
+          load_transposed(shared_.squares[i / kChunkBlocks], i % kChunkBlocks * kBlock, top_);
+    }
+    start_ab<Sums::kAdd>(sums_, weights[0], shared_.keys[kOfQ]);
+    start_ab<Sums::kAdd>(sums_, weights[1], keys_of(kOfP));
+    wait_for_products<0>(sums_);
+  }
+
+  [[nodiscard]] __device__ RowValues dots_with_own_keys() const {
+    RowValues dots{0, 0};
+#pragma unroll
+    for (int i = 0; i < kKeyBlocks; ++i) {
+      const Accumulator x = widen<T>(load_block(keys_of(role_), top_, kBlock * i));
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        dots.x[row_half(e)] += x[e] * sums_[i][e];
+      }
+    }
+    return {row_sum(dots.x[0]), row_sum(dots.x[1])};
+  }
+
+  /// Takes out the part along the row itself, unless the dots are only a slice's.
+  __device__ void undo_normalisation(const RowValues& squares, const RowValues& dots) {
+    RowValues along;
+    RowValues gain;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      along.x[row] =
+          params_.slices == 1 ? __fdividef(-dots.x[row], squares.x[row] + kL2NormEpsilon) : 0;
+      gain.x[row] = squares.x[row] == 0 ? fast_rsqrt(kL2NormEpsilon) : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kKeyBlocks; ++i) {
+      sums_[i] = sums_[i] * gain + widen<T>(load_block(keys_of(role_), top_, kBlock * i)) * along;
+    }
+  }
+
+  __device__ void store() {
+    // Without p, its gradient joins that of k.
+    auto& of_p = shared_.results[kOfP][top_ / kBlock];
+    const bool hands_over = role_ == kOfP && !params_.has_p;
+#pragma unroll
+    for (int i = 0; i < kKeyBlocks; ++i) {
+      if (hands_over) {
+        store_block(of_p, 0, kBlock * i, round_to<T>(sums_[i]));
+      }
+    }
+    meet();
+    if (OfKeys && !params_.has_p) {
+#pragma unroll
+      for (int i = 0; i < kKeyBlocks; ++i) {
+        sums_[i] = sums_[i] + widen<T>(load_block(of_p, 0, kBlock * i));
+      }
+    }
+    if (!hands_over) {
+      const MutableStrided& result = params_.d_keys[role_];
+      store_rows(sums_, shared_.results[role_][top_ / kBlock],
+                 result.at<T>(tokens_.batch, tokens_.first + top_, head_) + first_key_,
+                 result.strides[1], tokens_.length - top_, min(params_.key_dim - first_key_, Keys));
+    }
+    if (role_ == kOfP && top_ == 0) {
+      store_gate_gradients();
+    }
+  }
+
+  /// One warp's work, two tokens a lane.
+  __device__ void store_gate_gradients() const {
+    const auto& dots = shared_.dots;
+    const auto of_log = [&](int token) {
+      const int reader = params_.before_decay ? token + 1 : token;
+      return dots[kOfQ][token] - dots[kOfK][token] + (reader < kChunk ? dots[kOfP][reader] : 0);
+    };
+    const int token = 2 * lane_index();
+    const float first = of_log(token);
+    float sum = first + of_log(token + 1);
+#pragma unroll
+    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+      const float later = __shfl_down_sync(kAllLanes, sum, distance);
+      sum += lane_index() + distance < kWarpThreads ? later : 0;
+    }
+    for (const float part : shared_.through_state) {
+      sum += part;
+    }
+    for (int i = 0; i < 2 && token + i < tokens_.length; ++i) {
+      params_.d_g.store<T>(tokens_.batch, tokens_.first + token + i,
+                           head_ * params_.slices + first_key_ / Keys, i == 0 ? sum : sum - first);
+    }
+  }
+
+  const GradientParams& params_;
+  int role_;
+  int number_;  ///< of the chunk
+  Span tokens_;
+  Shared& shared_ = shared_memory<Shared>();
+  int head_ = static_cast<int>(blockIdx.x / params_.slices % params_.heads);
+  int first_key_ = static_cast<int>(blockIdx.x % params_.slices) * Keys;
+  int thread_ = static_cast<int>(threadIdx.x % kWarpgroupThreads);
+  int top_ = warp_index() % kWarpgroupWarps * kBlock;
+  Accumulator sums_[kKeyBlocks] = {};
+  Accumulator square_[kChunkBlocks] = {};
+  float state_dot_ = 0;
+};
+
+/// The grid is (chunks, value heads, slices of the keys), flat.
+template <Backend, class T, int Keys>
+__global__ void __launch_bounds__(kGradientThreads, 1)
+    chunk_gradients(const __grid_constant__ GradientParams params) {
+  static_assert(sizeof(GradientShared<T, Keys>) <= kSharedLimit);
+  const int number = static_cast<int>(blockIdx.x / params.slices / params.heads);
+  const Group chunk = params.chunks()[number];
+  const Span span = params.chunks().sequences[chunk.sequence];
+  if (chunk.index >= ceil_div(span.length, kChunk)) {
+    return;
+  }
+  const int offset = chunk.index * kChunk;
+  const Span tokens{span.batch, span.first + offset, min(span.length - offset, kChunk)};
+  if (const int role = warp_index() / kWarpgroupWarps; role == kOfK) {
+    ChunkGradient<T, Keys, true>(params, role, number, tokens).run();
+  } else {
+    ChunkGradient<T, Keys, false>(params, role, number, tokens).run();
+  }
+}
+
+}  // namespace longwave::comba

@@ -1,0 +1,86 @@
+// The last steps of the backward pass, which join what several blocks of gradients.cuh have left.
+#pragma once
+
+#include "comba/chunk/gradients.cuh"
+#include "device/channels.cuh"
+
+namespace longwave::comba {
+
+inline constexpr int kFinishThreads = 256;
+
+struct FinishParams {
+  GradientParams parts;
+  MutableStrided d_keys[kRoles];
+  MutableStrided d_v;
+  MutableGateTensor d_g;
+  int batch;
+  int tokens;
+};
+
+/// Whether a token exists, and lies in a sequence.
+__device__ inline bool is_used(const FinishParams& params, const Place& at) {
+  const Sequences& sequences = params.parts.chunks().sequences;
+  return at.batch < params.batch &&
+         (!sequences.packed() || at.token < sequences.bounds[sequences.count]);
+}
+
+/// Sums d_g over the slices, and applies the deferred part of beta to d_v. A thread takes a token
+/// and value head.
+template <Backend, class T>
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_gates(const __grid_constant__ FinishParams params) {
+  const GradientParams& parts = params.parts;
+  const Place at = Place::of(std::int64_t{blockIdx.x} * kFinishThreads + threadIdx.x, params.tokens,
+                             parts.heads);
+  if (!is_used(params, at)) {
+    return;
+  }
+  const float beta = parts.beta.convert<T>(parts.beta.load(at.batch, at.token, at.head));
+  if (parts.slices > 1) {
+    const float* d_g = parts.d_g.values.at<float>(at.batch, at.token, at.head * parts.slices);
+    float sum = 0;
+    for (int slice = 0; slice < parts.slices; ++slice) {
+      sum += d_g[slice];
+    }
+    params.d_g.store<T>(at.batch, at.token, at.head, sum);
+  }
+  if (const float deferred = split_step<T>(beta).deferred; deferred != 1) {
+    T* row = params.d_v.at<T>(at.batch, at.token, at.head);
+    for (int column = 0; column < parts.value_dim; column += 8) {
+      const int count = parts.value_dim - column;
+      store_up_to_eight(row + column, count, load_up_to_eight(row + column, count) * deferred);
+    }
+  }
+}
+
+/// Sums a gradient of keys over the value heads that share them, and ends the chain rule of l2norm
+/// where the keys were sliced. A warp takes a token and key head; the grid's second axis is the
+/// role.
+template <Backend, class T>
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_keys(const __grid_constant__ FinishParams params) {
+  const GradientParams& parts = params.parts;
+  const Place at =
+      Place::of(std::int64_t{blockIdx.x} * (kFinishThreads / kWarpThreads) + warp_index(),
+                params.tokens, parts.heads / parts.heads_per_key);
+  if (!is_used(params, at)) {
+    return;
+  }
+  const int key = 8 * lane_index();
+  const int count = parts.key_dim - key;
+  Accumulator sum{};
+  for (int head = at.head * parts.heads_per_key; head < (at.head + 1) * parts.heads_per_key;
+       ++head) {
+    sum = sum +
+          load_up_to_eight(parts.d_keys[blockIdx.y].at<T>(at.batch, at.token, head) + key, count);
+  }
+  if (parts.l2norm && parts.slices > 1) {
+    const Accumulator x =
+        load_up_to_eight(parts.keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count);
+    sum = sum + x * (-sum_over_lanes(lane_dot(x, sum)) /
+                     (sum_over_lanes(lane_dot(x, x)) + kL2NormEpsilon));
+  }
+  store_up_to_eight(params.d_keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count, sum);
+}
+
+}  // namespace longwave::comba

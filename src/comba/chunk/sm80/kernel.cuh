@@ -1,0 +1,196 @@
+// A walk on mma.sync: a block takes 64 value columns of one head through a segment's premixed
+// chunks. The equations are in chunked/walk.cuh.
+//
+// Roles      Four warps hold 16 columns of the state each, and all help to load.
+// Shared     Eight tiles of the feed: 67 KB.
+// Barriers   The whole block meets at each tile.
+#pragma once
+
+#include "comba/chunk/sm80/pipeline.cuh"
+#include "comba/chunk/state_io.cuh"
+#include "device/global.cuh"
+#include "device/products.cuh"
+
+namespace longwave::comba::portable {
+
+inline constexpr int kWalkSlots = 8;
+
+constexpr Menu walk_menu(Pass pass, int panels) {
+  using enum Source;
+  switch (pass) {
+    case Pass::kOutput:
+      return Menu{}.then({kP, kQ}, panels).then({kValues, kT, kA}).then({kK}, panels);
+    case Pass::kReverse:
+      return Menu{}.then({kK}, panels).then({kValues, kA, kT}).then({kQ, kP}, panels);
+    default:
+      return Menu{}.then({kP}, panels).then({kValues, kT}).then({kK}, panels);
+  }
+}
+
+/// sums += a b^T, or a b, for a lower triangular b
+template <bool Transposed, class T>
+__device__ void add_triangular(Accumulator (&sums)[kChunkBlocks], const Fragment (&a)[kChunkBlocks],
+                               const Square<T>& b) {
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i) {
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      if (Transposed && j >= i) {
+        mma<T>(sums[j], a[i], load_right_transposed(b, kBlock * j, kBlock * i));
+      } else if (!Transposed && j <= i) {
+        mma<T>(sums[j], a[i], load_right(b, kBlock * i, kBlock * j));
+      }
+    }
+  }
+}
+
+template <class T, int KeyDim, Pass ThePass>
+class WarpWalk {
+ public:
+  __device__ WarpWalk(const Params& params, const Work& work)
+      : params_(params),
+        work_(work),
+        feed_(params, work, shared_memory<FeedShared<T, kWalkSlots>>()) {}
+
+  __device__ __forceinline__ void run() {
+    load_state<ThePass>(state_, params_, work_, first_column_);
+#pragma unroll 1
+    for (; step_ < work_.chunks(); ++step_) {
+      position_ = 0;
+      if constexpr (ThePass == Pass::kReverse) {
+        step_back();
+      } else {
+        step_forward();
+      }
+    }
+    store_state<ThePass>(state_, params_, work_, first_column_);
+  }
+
+ private:
+  static constexpr int kPanels = KeyDim / kPanel;
+  using Panel = Accumulator[kPanel / kBlock];
+  using Sum = Accumulator[kChunkBlocks];
+  using Operand = Fragment[kChunkBlocks];
+
+  __device__ __forceinline__ const Square<T>& next() { return feed_.next(step_, position_); }
+  __device__ Panel& panel(int index) { return reinterpret_cast<Panel*>(state_)[index]; }
+
+  /// The state times the next tiles of keys, and for outputs times those of queries between them.
+  __device__ __forceinline__ void read_state(Sum& reads, Sum& output) {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      Operand rounded;
+      round_to<T>(rounded, panel(i));
+      snapshots_.store(rounded, work_.chunk_at(step_), kPanel * i);
+      start_abt<Sums::kAdd>(reads, rounded, next());
+      if constexpr (ThePass == Pass::kOutput) {
+        start_abt<Sums::kAdd>(output, rounded, next());
+      }
+    }
+  }
+
+  __device__ __forceinline__ void load_values(Operand& values) {
+    const Square<T>& tile = next();
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      values[j] = load_transposed(tile, kBlock * j, first_column_ - work_.first_column);
+    }
+  }
+
+  /// x = x T^T, or x T
+  __device__ __forceinline__ void solve(Sum& x) {
+    Operand rounded;
+    round_to<T>(rounded, x);
+    for (Accumulator& block : x) {
+      block = {};
+    }
+    add_triangular<ThePass != Pass::kReverse>(x, rounded, next());
+  }
+
+  __device__ void store(const Sum& results) const {
+    const Span tokens = work_.tokens(step_);
+    const std::int64_t stride = params_.o.strides[1];
+    T* first_row = params_.o.at<T>(tokens.batch, tokens.first, work_.head) + first_column_;
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      const Fragment rows[1] = {transposed(round_to<T>(results[j]))};
+      store_rows(rows, first_row + kBlock * j * stride, stride, tokens.length - kBlock * j,
+                 min(params_.timeline.value_dim - first_column_, kBlock));
+    }
+  }
+
+  __device__ __forceinline__ void step_forward() {
+    const StateFactors& factors = feed_.factors(step_);
+    Sum update = {};  // first P S, then the residual, then U or Y
+    Sum output = {};
+    read_state(update, output);
+    Operand operand;
+    load_values(operand);
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      const Accumulator v = widen<T>(operand[j]);
+      const auto read = ColumnValues::load(factors.read + kBlock * j);
+      update[j] = generate([&](int e) { return v[e] - read[e] * update[j][e]; });
+    }
+    solve(update);
+    if constexpr (ThePass == Pass::kOutput) {
+      scale_columns(output, factors.query);
+      round_to<T>(operand, update);
+      add_triangular<true>(output, operand, next());
+    }
+    if constexpr (has_results(ThePass)) {
+      store(ThePass == Pass::kOutput ? output : update);
+    }
+    round_columns<T>(operand, update, factors.write);
+    scale(state_, factors.decay);
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      start_ab<Sums::kAdd>(panel(i), operand, next());
+    }
+  }
+
+  __device__ __forceinline__ void step_back() {
+    const StateFactors& factors = feed_.factors(step_);
+    Sum update = {};  // first K dS, then the gradient of U from outside, then C Z
+    read_state(update, update);
+    Operand d_o;
+    load_values(d_o);
+    scale_columns(update, factors.write);
+    add_triangular<false>(update, d_o, next());
+    solve(update);
+    store(update);
+    Operand erased;
+    round_columns<T>(erased, update, factors.read);
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      d_o[j] = round_to<T>(widen<T>(d_o[j]) * ColumnValues::load(factors.query + kBlock * j));
+    }
+    scale(state_, factors.decay);
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      start_ab<Sums::kAdd>(panel(i), d_o, next());
+      start_ab<Sums::kAdd>(panel(i), erased, next());
+    }
+  }
+
+  const Params& params_;
+  const Work& work_;
+  Feed<T, kWalkSlots, walk_menu(ThePass, kPanels)> feed_;
+  int first_column_ = work_.first_column + kBlock * warp_index();
+  SnapshotWriter<takes_snapshots(ThePass)> snapshots_{params_.snapshots, work_.segment.sequence,
+                                                      work_.head, first_column_};
+  Accumulator state_[KeyDim / kBlock] = {};
+  unsigned step_ = 0;
+  int position_ = 0;
+};
+
+template <class T, int KeyDim, Pass ThePass>
+__global__ void __launch_bounds__(kWarpgroupThreads, 2)
+    comba_walk(const __grid_constant__ Params params) {
+  const Work work = find_work<ThePass, kPanel>(params);
+  if (!work.is_needless(kPanel)) {
+    WarpWalk<T, KeyDim, ThePass>(params, work).run();
+  }
+}
+
+}  // namespace longwave::comba::portable

@@ -1,0 +1,91 @@
+// T, A and the factors of all chunks, side by side, into the workspace (see chunked/walk.cuh).
+//
+// Roles      One warpgroup does everything.
+// Shared     Four tiles of the feed, T and A: 57 KB.
+// Barriers   The whole block meets at each tile, and around the inversion.
+#pragma once
+
+#include "comba/chunk/sm80/pipeline.cuh"
+#include "comba/chunk/wy.cuh"
+#include "device/products.cuh"
+
+namespace longwave::comba::portable {
+
+inline constexpr int kPremixSlots = 4;
+
+template <class T>
+struct PremixShared {
+  FeedShared<T, kPremixSlots> feed;
+  Mixers<T> mixers;
+  Gates gates;
+  MixScratch scratch;
+};
+
+constexpr Menu premix_menu(Pass pass, int panels) {
+  using enum Source;
+  return has_queries(pass) ? Menu{}.then({kP, kQ, kK}, panels) : Menu{}.then({kP, kK}, panels);
+}
+
+template <class T, int KeyDim, Pass ThePass>
+__global__ void __launch_bounds__(kWarpgroupThreads, 2)
+    comba_premix(const __grid_constant__ Params params) {
+  auto& shared = shared_memory<PremixShared<T>>();
+  const Work work = find_work<ThePass, 0>(params);
+  const int row = warp_index();
+  Feed<T, kPremixSlots, premix_menu(ThePass, KeyDim / kPanel)> feed(params, work, shared.feed);
+#pragma unroll 1
+  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+    if (row == 0) {
+      LaneGates gates;
+      gates.load<T>(params.g, params.beta, work.tokens(chunk), work.head);
+      gates.store(shared.gates, params.before_decay);
+    }
+    Accumulator reads[kChunkBlocks] = {};
+    Accumulator scores[kChunkBlocks] = {};
+    Norms norms{{0, 0}, {0, 0}, {0, 0}};  // squares at first; zeros give norms of 1
+    int position = 0;
+    const auto next = [&](RowValues& sums) -> const Square<T>& {
+      const Square<T>& tile = feed.next(chunk, position);
+      if (params.l2norm) {
+        const RowValues more = row_squares(tile, kBlock * row);
+        sums = {sums.x[0] + more.x[0], sums.x[1] + more.x[1]};
+      }
+      return tile;
+    };
+#pragma unroll
+    for (int panel = 0; panel < KeyDim / kPanel; ++panel) {
+      Fragment p[kPanel / kBlock];
+      Fragment q[kPanel / kBlock];
+      load_blocks(p, next(norms.p), kBlock * row);
+      if constexpr (has_queries(ThePass)) {
+        load_blocks(q, next(norms.q), kBlock * row);
+      }
+      const Square<T>& k = next(norms.k);
+      start_abt<Sums::kAdd>(reads, p, k);
+      if constexpr (has_queries(ThePass)) {
+        start_abt<Sums::kAdd>(scores, q, k);
+      }
+    }
+
+    const RowGates gates(shared.gates, kBlock * row);
+    norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
+    store_key_logs(norms.k, gates, kBlock * row, shared.scratch);
+    Premixed& premixed = work.premixed[chunk];
+    const RowFactors rows =
+        make_factors<T, ThePass>(gates, norms, params, kBlock * row, premixed.factors);
+    scale(scores, params.odd_scale);
+    __syncthreads();
+    mix_row<ThePass>(reads, scores, rows, shared.scratch.key_logs, shared.gates, row, shared.mixers,
+                     shared.scratch.blocks[row], NamedBarrier{1, kWarpgroupThreads});
+    __syncthreads();
+    for_lower_pieces([&](unsigned at) {
+      auto* to = reinterpret_cast<uint4*>(&premixed.mixers) + at / 16;
+      to[0] = load_eight(shared_address(&shared.mixers.t) + at);
+      if constexpr (has_queries(ThePass)) {
+        to[sizeof(Square<T>) / 16] = load_eight(shared_address(&shared.mixers.a) + at);
+      }
+    });
+  }
+}
+
+}  // namespace longwave::comba::portable

@@ -1,0 +1,143 @@
+// From P K^T and Q K^T to T, A and the state's factors, in a warpgroup. Warp r has block row r.
+#pragma once
+
+#include "comba/chunk/inverse.cuh"
+#include "comba/chunk/l2norm.cuh"
+#include "comba/chunk/params.cuh"
+#include "device/sync.cuh"
+
+namespace longwave::comba {
+
+template <class T>
+struct Mixers {
+  Tile<T, kChunk, kChunk> t, a;
+};
+
+/// What a mixing warpgroup keeps to itself.
+struct MixScratch {
+  BlockScratch blocks[kWarpgroupWarps];
+  float key_logs[kChunk];  ///< G_j plus the log of key j's norm
+};
+
+/// Right of its diagonal, A is written only here.
+template <class T>
+__device__ void clear_upper_blocks(Mixers<T>& mixers, int row) {
+  for (int j = row + 1; j < kChunkBlocks; ++j) {
+    store_block(mixers.a, kBlock * row, kBlock * j, Fragment{});
+  }
+}
+
+/// Reciprocal norms of a warp's rows.
+struct Norms {
+  RowValues q{1, 1};
+  RowValues k{1, 1};
+  RowValues p{1, 1};
+};
+
+/// With F_ij = 2^(log_query_i - key_log_j), which is E_ij times the scale and the norms of q and k,
+/// A is Q K^T * F and the matrix to invert is I - diag(read) (P K^T * F).
+struct RowFactors {
+  RowValues log_query;
+  RowValues read;
+};
+
+/// The gates of a warp's rows.
+struct RowGates {
+  RowValues log_decay;
+  RowValues log_seen;
+  RowValues beta;
+  float total;
+
+  __device__ RowGates(const Gates& gates, int first_token)
+      : log_decay(RowValues::load(gates.log_decay + first_token)),
+        log_seen(RowValues::load(gates.log_seen + first_token)),
+        beta(RowValues::load(gates.beta + first_token)),
+        total(gates.log_decay[kChunk - 1]) {}
+};
+
+/// A key's norm joins its decay, and so costs nothing for each element. The warpgroup must meet
+/// before it reads `scratch.key_logs`.
+__device__ inline void store_key_logs(const RowValues& norms, const RowGates& gates,
+                                      int first_token, MixScratch& scratch) {
+  for (const int e : {0, 2}) {
+    scratch.key_logs[first_token + row_of(e)] = gates.log_decay[e] - fast_log2(norms[e]);
+  }
+}
+
+/// Also fills in the warp's part of `state`; the four lanes of a row write the same values.
+template <class T, Pass ThePass>
+__device__ RowFactors make_factors(const RowGates& gates, const Norms& norms, const Walk& walk,
+                                   int first_token, StateFactors& state) {
+  RowFactors rows;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int token = first_token + row_of(2 * row);
+    const float log_decay = gates.log_decay.x[row];
+    const float log_seen = gates.log_seen.x[row];
+    const float query = walk.positive_scale * norms.q.x[row];
+    rows.log_query.x[row] = log_decay + fast_log2(query);
+    const float beta = gates.beta.x[row];
+    const float read = fast_exp2(log_seen) * norms.p.x[row];
+    const float write = fast_exp2(gates.total - log_decay) * norms.k.x[row];
+    rows.read.x[row] = (ThePass == Pass::kReplay ? -1 : -beta) * norms.p.x[row] *
+                       fast_exp2(log_seen - rows.log_query.x[row]);
+    state.read[token] = ThePass == Pass::kReverse ? -split_step<T>(beta).deferred * read : read;
+    state.query[token] = fast_exp2(log_decay) * query * walk.odd_scale;
+    state.write[token] = ThePass == Pass::kReplay ? beta * write : write;
+  }
+  if (first_token == 0) {
+    state.decay = fast_exp2(gates.total);
+  }
+  return rows;
+}
+
+/// Turns block row `row` of P K^T and Q K^T into that of T and A.
+template <Pass ThePass, class T>
+__device__ void mix_row(const Accumulator (&reads)[kChunkBlocks],
+                        const Accumulator (&scores)[kChunkBlocks], const RowFactors& rows,
+                        const float* key_logs, const Gates& gates, int row, Mixers<T>& mixers,
+                        BlockScratch& scratch, const NamedBarrier& warpgroup) {
+  const auto decay_of = [&](int j) {
+    const auto earlier = ColumnValues::load(key_logs + kBlock * j);
+    const Accumulator decay =
+        generate([&](int e) { return fast_exp2(rows.log_query[e] - earlier[e]); });
+    return ThePass == Pass::kReplay ? decay * ColumnValues::load(gates.beta + kBlock * j) : decay;
+  };
+
+  // Until the end, T's slot holds the inversion's operands. From the diagonal on, what this loop
+  // stores there is of no use.
+#pragma unroll
+  for (int j = 0; j < kChunkBlocks - 1; ++j) {
+    const Accumulator decay = decay_of(j);
+    store_block(mixers.t, kBlock * row, kBlock * j,
+                round_to<Float16>(reads[j] * decay * rows.read));
+    if constexpr (has_queries(ThePass)) {
+      // A block at or right of the diagonal goes to the diagonal, which is replaced below.
+      store_block(mixers.a, kBlock * row, kBlock * min(j, row), round_to<T>(scores[j] * decay));
+    }
+  }
+  const Accumulator decay = decay_of(row);
+  if constexpr (has_queries(ThePass)) {
+    const Accumulator a = choose(scores, row) * decay;
+    store_block(
+        mixers.a, kBlock * row, kBlock * row,
+        round_to<T>(generate([&](int e) { return column_of(e) <= row_of(e) ? a.x[e] : 0; })));
+  }
+  invert_block(choose(reads, row) * decay * rows.read, scratch, mixers.t, row);
+
+  Accumulator inverse[kChunkBlocks];
+  warpgroup.arrive_and_wait();
+  invert_row(inverse, row, mixers.t);
+  ColumnValues beta[kChunkBlocks];
+  load_columns(beta, gates.beta);
+  warpgroup.arrive_and_wait();
+#pragma unroll
+  for (int j = 0; j < kChunkBlocks; ++j) {
+    for (float& x : beta[j].x) {
+      x = ThePass == Pass::kReplay ? 1 : ThePass == Pass::kReverse ? split_step<T>(x).applied : x;
+    }
+    store_block(mixers.t, kBlock * row, kBlock * j, round_to<T>(inverse[j] * beta[j]));
+  }
+}
+
+}  // namespace longwave::comba

@@ -1,0 +1,1 @@
+longwave_host_sources(elements.cpp)

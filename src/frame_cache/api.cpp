@@ -1,0 +1,161 @@
+#include "runtime/api.h"
+
+#include "common/alignment.h"
+#include "cpu/elements.h"
+#include "frame_cache/stamps.h"
+#include "frame_cache/window.h"
+#include "longwave/frame_cache.h"
+#include "runtime/checks.h"
+#include "runtime/head_checks.h"
+#include "runtime/host_copy.h"
+#include "video/dispatch.h"
+
+namespace longwave {
+namespace {
+
+void check_cache(const FrameCache& cache, const Argument& k_cache) {
+  const auto [batch, capacity, frame_tokens, heads, head_dim] = cache.k_cache.shape;
+  k_cache.has_shape("(B, C, S, NH, D)", {kAny, kAny, kAny, kAny, kAny});
+  video::check_heads("k_cache", cache.k_cache);
+  Argument("v_cache", cache.v_cache).is_like(k_cache);
+  if (frame_tokens == 0) {
+    reject("k_cache", "frames of at least one token", frame_tokens);
+  }
+  if (cache.k_cache.device != kCpu && !is_empty(cache.k_cache) &&
+      !(has_aligned_rows(cache.k_cache) && has_aligned_rows(cache.v_cache))) {
+    reject("k_cache and v_cache", "dense rows aligned to 16 bytes on a GPU", "other strides");
+  }
+  if (cache.sink < 0 || cache.sink >= capacity) {
+    reject("sink", concat("0 or more frames, and fewer than the capacity of ", capacity),
+           cache.sink);
+  }
+  Argument("frame_table", cache.frame_table)
+      .has_shape("(B, C)", {batch, capacity})
+      .has_dtype(DType::kInt32)
+      .is_on_device_of(k_cache);
+  Argument("cache_frames", cache.cache_frames)
+      .has_shape("(B)", {batch})
+      .has_dtype(DType::kInt32)
+      .is_on_device_of(k_cache);
+  Argument("frames_seen", cache.frames_seen)
+      .has_shape("(B)", {batch})
+      .has_dtype(DType::kInt64)
+      .is_on_device_of(k_cache);
+  if (cache.stamps) {
+    Argument("stamps", *cache.stamps)
+        .has_shape("(B, C)", {batch, capacity})
+        .has_dtype(DType::kInt64)
+        .is_on_device_of(k_cache);
+  }
+}
+
+void check_chunk(const FrameWriteArgs& args, const Argument& k_cache) {
+  const auto [batch, capacity, frame_tokens, heads, head_dim] = args.cache.k_cache.shape;
+  const Argument k("k", args.k);
+  k.has_shape("(B, CQ * S, NH, D)", {batch, kAny, heads, head_dim})
+      .has_dtype_of(k_cache)
+      .is_on_device_of(k_cache);
+  Argument("v", args.v).is_like(k);
+  if (!is_multiple(args.k.shape[1], frame_tokens)) {
+    reject("k", concat("whole frames of frame_tokens = ", frame_tokens),
+           concat(args.k.shape[1], " tokens"));
+  }
+
+  const std::int64_t frames = video::frames_in_chunk(args);
+  if (!args.start) {
+    if (const std::int64_t most = capacity - args.cache.sink; frames > most) {
+      reject("k", concat("at most capacity - sink = ", most, " frames"), frames);
+    }
+  } else if (*args.start < -capacity || *args.start > (*args.start < 0 ? 0 : capacity) - frames) {
+    reject("start", concat("a position with room for ", frames, " of the ", capacity, " frames"),
+           *args.start);
+  }
+}
+
+struct FrameWrite {
+  using Args = FrameWriteArgs;
+  static constexpr auto on_cpu = video::write_frames_on_cpu;
+  static constexpr auto on_gpu = video::write_frames_on_gpu;
+
+  static TensorView result(const Args& args) { return args.cache.frame_table; }
+
+  static void check(const Args& args) {
+    const Argument k_cache("k_cache", args.cache.k_cache);
+    check_cache(args.cache, k_cache);
+    check_chunk(args, k_cache);
+  }
+
+  static void check_values(const Args& args, const Context& context) {
+    const HostCopy counts(args.cache.frames_seen, context);
+    const auto placement = video::Placement::of(args);
+    const std::int64_t frames = video::frames_in_chunk(args);
+    for (std::int64_t b = 0; b < args.k.shape[0]; ++b) {
+      const std::int64_t seen = element<std::int64_t>(at(counts.view(), b));
+      if (!video::is_frame_count(seen)) {
+        reject(concat("frames_seen[", b, "]"), "a count in [0, 2^62]", seen);
+      }
+      for (std::int64_t index = 0; index < frames; ++index) {
+        if (placement.slot(index, seen) == video::kNoSlot) {
+          reject("start",
+                 concat("a position with room for ", frames, " of the ",
+                        placement.window.held(seen), " frames that request ", b, " holds"),
+                 *args.start);
+        }
+      }
+    }
+  }
+};
+
+struct FrameChecking {
+  using Args = FrameCheckArgs;
+  static constexpr auto on_cpu = video::check_frames_on_cpu;
+  static constexpr auto on_gpu = video::check_frames_on_gpu;
+
+  static TensorView result(const Args& args) { return args.checked_frames; }
+
+  static void check(const Args& args) {
+    const Argument table("frame_table", args.frame_table);
+    const Argument counts("cache_frames", args.cache_frames);
+    const Argument stamps("stamps", args.stamps);
+    table.has_shape("(B, C)", {kAny, kAny}).has_dtype(DType::kInt32);
+    counts.has_shape("(B)", {args.frame_table.shape[0]}).has_dtype_of(table).is_on_device_of(table);
+    stamps.has_shape_of(table).has_dtype(DType::kInt64).is_on_device_of(table);
+    Argument("current_stamps", args.current_stamps).is_like(stamps);
+    Argument("checked_frames", args.checked_frames).is_like(counts);
+  }
+
+  static void check_values(const Args& args, const Context& context) {
+    const HostCopy table(args.frame_table, context), counts(args.cache_frames, context);
+    const HostCopy stamps(args.stamps, context), current_stamps(args.current_stamps, context);
+    const auto check = video::FrameCheck::of(
+        {table.view(), counts.view(), stamps.view(), current_stamps.view(), args.checked_frames});
+    for (std::int64_t b = 0; b < args.frame_table.shape[0]; ++b) {
+      for (std::int64_t position = 0; position < check.capacity; ++position) {
+        if (check.is_overwritten(b, position)) {
+          reject("FrameCache", "the frames that attention reads to stay until its backward pass",
+                 concat("frame ", position, " of request ", b, " overwritten"));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+std::size_t workspace_bytes(const FrameWriteArgs& args) {
+  return dispatch::workspace_bytes<FrameWrite>(args);
+}
+
+void run(const FrameWriteArgs& args, const Context& context) {
+  dispatch::run<FrameWrite>(args, context);
+}
+
+std::size_t workspace_bytes(const FrameCheckArgs& args) {
+  return dispatch::workspace_bytes<FrameChecking>(args);
+}
+
+void run(const FrameCheckArgs& args, const Context& context) {
+  dispatch::run<FrameChecking>(args, context);
+}
+
+}  // namespace longwave

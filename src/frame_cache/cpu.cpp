@@ -1,0 +1,57 @@
+#include "cpu/elements.h"
+#include "cpu/math.h"
+#include "frame_cache/stamps.h"
+#include "frame_cache/window.h"
+#include "video/dispatch.h"
+
+namespace longwave::video {
+namespace {
+
+/// Fills a `slot` (S, NH, D) with the tokens of a `chunk` (CQ * S, NH, D) from `first` on.
+void copy_frame(const TensorView& chunk, std::int64_t first, const MutableTensorView& slot) {
+  Vector row(slot.shape[2]);
+  for (std::int64_t t = 0; t < slot.shape[0]; ++t) {
+    for (std::int64_t head = 0; head < slot.shape[1]; ++head) {
+      load_row(at(chunk, first + t, head), row);
+      store_row(at(slot, t, head), row);
+    }
+  }
+}
+
+}  // namespace
+
+void write_frames_on_cpu(const FrameWriteArgs& args) {
+  const FrameCache& cache = args.cache;
+  const auto placement = Placement::of(args);
+  const std::int64_t frames = frames_in_chunk(args);
+
+  for (std::int64_t b = 0; b < args.k.shape[0]; ++b) {
+    auto& seen = element<std::int64_t>(at(cache.frames_seen, b));
+    for (std::int64_t index = 0; index < frames; ++index) {
+      const std::int64_t first = index * cache.k_cache.shape[2];
+      const int slot = placement.slot(index, seen);
+      copy_frame(at(args.k, b), first, at(cache.k_cache, b, slot));
+      copy_frame(at(args.v, b), first, at(cache.v_cache, b, slot));
+      if (cache.stamps) {
+        ++element<std::int64_t>(at(*cache.stamps, b, slot));
+      }
+    }
+    if (placement.appends) {
+      seen += frames;
+      element<std::int32_t>(at(cache.cache_frames, b)) = placement.window.held(seen);
+      for (std::int64_t i = 0; i < placement.window.capacity; ++i) {
+        element<std::int32_t>(at(cache.frame_table, b, i)) = placement.window.slot_at(i, seen);
+      }
+    }
+  }
+}
+
+/// Here an overwritten frame has been refused already.
+void check_frames_on_cpu(const FrameCheckArgs& args) {
+  const auto check = FrameCheck::of(args);
+  for (std::int64_t b = 0; b < args.frame_table.shape[0]; ++b) {
+    check.conclude(b, false);
+  }
+}
+
+}  // namespace longwave::video

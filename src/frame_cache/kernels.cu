@@ -1,0 +1,171 @@
+// Writing a chunk into a frame cache: one kernel copies the frames to their slots, and for an
+// append a second one then advances the counts and tables that the first has read. A third
+// compares the stamps that the first leaves with earlier ones.
+
+#include <cstdint>
+
+#include "common/strided.h"
+#include "common/views.h"
+#include "frame_cache/stamps.h"
+#include "frame_cache/window.h"
+#include "runtime/gpu_call.h"
+#include "video/dispatch.h"
+
+namespace longwave::video {
+namespace {
+
+using namespace device;
+
+using Piece = uint4;
+constexpr int kPieceElements = sizeof(Piece) / sizeof(std::uint16_t);
+constexpr int kThreads = 256;
+constexpr int kPiecesPerThread = 2;  // of the keys, and as many of the values
+constexpr int kPiecesPerBlock = kThreads * kPiecesPerThread;
+
+/// An element's place in a frame (S, NH, D).
+struct Place {
+  std::int64_t token;
+  std::int64_t head;
+  std::int64_t channel;
+};
+
+__device__ Piece load(const TensorView& chunk, std::int64_t request, std::int64_t first_token,
+                      const Place& place) {
+  const std::int64_t offset = request * chunk.strides[0] +
+                              (first_token + place.token) * chunk.strides[1] +
+                              place.head * chunk.strides[2] + place.channel;
+  return *reinterpret_cast<const Piece*>(static_cast<const std::uint16_t*>(chunk.data) + offset);
+}
+
+__device__ void store(const MutableTensorView& pool, std::int64_t request, std::int64_t slot,
+                      const Place& place, Piece piece) {
+  const std::int64_t offset = request * pool.strides[0] + slot * pool.strides[1] +
+                              place.token * pool.strides[2] + place.head * pool.strides[3] +
+                              place.channel;
+  *reinterpret_cast<Piece*>(static_cast<std::uint16_t*>(pool.data) + offset) = piece;
+}
+
+struct CopyParams {
+  FrameCache cache;
+  TensorView k;
+  TensorView v;
+  MutableStrided stamps;  // null if the cache has none
+  Placement placement;
+  unsigned frames;
+  unsigned blocks_per_frame;
+};
+
+__global__ void __launch_bounds__(kThreads) copy_frames(const __grid_constant__ CopyParams params) {
+  const FrameCache& cache = params.cache;
+  const std::int64_t frame_tokens = cache.k_cache.shape[2];
+  const std::int64_t heads = cache.k_cache.shape[3];
+  const std::int64_t pieces_per_row = cache.k_cache.shape[4] / kPieceElements;
+  const std::int64_t part = blockIdx.x % params.blocks_per_frame;
+  const std::int64_t index = blockIdx.x / params.blocks_per_frame % params.frames;
+  const std::int64_t request = blockIdx.x / params.blocks_per_frame / params.frames;
+  const std::int64_t seen = static_cast<const std::int64_t*>(
+      cache.frames_seen.data)[request * cache.frames_seen.strides[0]];
+
+  Place places[kPiecesPerThread];
+  Piece keys[kPiecesPerThread] = {};
+  Piece values[kPiecesPerThread] = {};
+#pragma unroll
+  for (int i = 0; i < kPiecesPerThread; ++i) {
+    const std::int64_t piece = part * kPiecesPerBlock + i * kThreads + threadIdx.x;
+    const std::int64_t row = piece / pieces_per_row;
+    places[i] = {row / heads, row % heads, piece % pieces_per_row * kPieceElements};
+    if (places[i].token < frame_tokens) {
+      keys[i] = load(params.k, request, index * frame_tokens, places[i]);
+      values[i] = load(params.v, request, index * frame_tokens, places[i]);
+    }
+  }
+
+  const int slot = params.placement.slot(index, seen);
+#pragma unroll
+  for (int i = 0; i < kPiecesPerThread; ++i) {
+    if (slot != kNoSlot && places[i].token < frame_tokens) {
+      store(cache.k_cache, request, slot, places[i], keys[i]);
+      store(cache.v_cache, request, slot, places[i], values[i]);
+    }
+  }
+  // The frames of a chunk have different slots, so each stamp has one writer.
+  if (params.stamps.data != nullptr && slot != kNoSlot && part == 0 && threadIdx.x == 0) {
+    ++*params.stamps.at<std::int64_t>(request, slot);
+  }
+}
+
+struct AdvanceParams {
+  MutableStrided table;
+  MutableStrided held;
+  MutableStrided seen;
+  Window window;
+  std::int64_t frames;
+};
+
+/// A block a request. A corrupt count stays so, and makes attention turn its request to NaN.
+__global__ void __launch_bounds__(kThreads) advance_tables(const AdvanceParams params) {
+  const Window& window = params.window;
+  const std::int64_t request = blockIdx.x;
+  const std::int64_t before = *params.seen.at<std::int64_t>(request);
+  __syncthreads();
+
+  const bool sound = is_frame_count(before);
+  const std::int64_t seen = sound ? before + params.frames : -1;
+  for (std::int64_t i = threadIdx.x; i < window.capacity; i += kThreads) {
+    *params.table.at<std::int32_t>(request, i) = window.slot_at(i, seen);
+  }
+  if (threadIdx.x == 0) {
+    *params.seen.at<std::int64_t>(request) = seen;
+    *params.held.at<std::int32_t>(request) = window.held(seen);
+  }
+}
+
+/// A block a request.
+__global__ void __launch_bounds__(kThreads) check_frames(const FrameCheck check) {
+  const std::int64_t request = blockIdx.x;
+  bool overwritten = false;
+  for (std::int64_t position = threadIdx.x; position < check.capacity; position += kThreads) {
+    overwritten |= check.is_overwritten(request, position);
+  }
+  overwritten = __syncthreads_or(overwritten) != 0;
+  if (threadIdx.x == 0) {
+    check.conclude(request, overwritten);
+  }
+}
+
+}  // namespace
+
+void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call) {
+  const FrameCache& cache = args.cache;
+  const auto [batch, capacity, frame_tokens, heads, head_dim] = cache.k_cache.shape;
+  const auto placement = Placement::of(args);
+  const std::int64_t frames = frames_in_chunk(args);
+
+  if (!is_empty(args.k)) {
+    const std::int64_t blocks_per_frame =
+        ceil_div(frame_tokens * heads * head_dim, kPiecesPerBlock * kPieceElements);
+    call.launch(copy_frames, {.grid = dim3(batch * frames * blocks_per_frame), .threads = kThreads},
+                CopyParams{.cache = cache,
+                           .k = call.aligned_input(args.k),
+                           .v = call.aligned_input(args.v),
+                           .stamps = MutableStrided(cache.stamps.value_or(MutableTensorView{})),
+                           .placement = placement,
+                           .frames = static_cast<unsigned>(frames),
+                           .blocks_per_frame = static_cast<unsigned>(blocks_per_frame)});
+  }
+  if (placement.appends) {
+    call.launch(advance_tables, {.grid = dim3(batch), .threads = kThreads},
+                AdvanceParams{.table = MutableStrided(cache.frame_table),
+                              .held = MutableStrided(cache.cache_frames),
+                              .seen = MutableStrided(cache.frames_seen),
+                              .window = placement.window,
+                              .frames = frames});
+  }
+}
+
+void check_frames_on_gpu(const FrameCheckArgs& args, GpuCall& call) {
+  call.launch(check_frames, {.grid = dim3(args.frame_table.shape[0]), .threads = kThreads},
+              FrameCheck::of(args));
+}
+
+}  // namespace longwave::video

@@ -1,0 +1,45 @@
+// Finds the frames that were overwritten after attention read them, on either device.
+#pragma once
+
+#include <cstdint>
+
+#include "common/strided.h"
+#include "longwave/frame_cache.h"
+
+namespace longwave::video {
+
+/// A count that makes attention turn its request to NaN.
+inline constexpr std::int32_t kSpoiltCount = -1;
+
+struct FrameCheck {
+  device::Strided table;
+  device::Strided counts;
+  device::Strided stamps;
+  device::Strided current_stamps;
+  device::MutableStrided checked_counts;
+  std::int64_t capacity;
+
+  static FrameCheck of(const FrameCheckArgs& args) {
+    return {.table = device::Strided(args.frame_table),
+            .counts = device::Strided(args.cache_frames),
+            .stamps = device::Strided(args.stamps),
+            .current_stamps = device::Strided(args.current_stamps),
+            .checked_counts = device::MutableStrided(args.checked_frames),
+            .capacity = args.frame_table.shape[1]};
+  }
+
+  /// For a position in [0, capacity). Counts and slots out of range are left to attention.
+  [[nodiscard]] constexpr bool is_overwritten(std::int64_t request, std::int64_t position) const {
+    const std::int32_t slot = *table.at<std::int32_t>(request, position);
+    return position < *counts.at<std::int32_t>(request) && slot >= 0 && slot < capacity &&
+           *stamps.at<std::int64_t>(request, slot) !=
+               *current_stamps.at<std::int64_t>(request, slot);
+  }
+
+  constexpr void conclude(std::int64_t request, bool overwritten) const {
+    *checked_counts.at<std::int32_t>(request) =
+        overwritten ? kSpoiltCount : *counts.at<std::int32_t>(request);
+  }
+};
+
+}  // namespace longwave::video

@@ -1,0 +1,5 @@
+longwave_host_sources(api.cpp cpu/attention.cpp)
+longwave_launch_sources(dispatch.cpp)
+longwave_kernel_sources(generic scheduler/schedule.cu)
+longwave_kernel_sources(sm80 attention/sm80/launch.cu)
+longwave_kernel_sources(sm90 attention/sm90/launch.cu attention/sm90/launch_backward.cu)

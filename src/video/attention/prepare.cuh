@@ -1,0 +1,150 @@
+// What both back ends do on the host, and the small kernel that starts a backward pass.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/alignment.h"
+#include "runtime/gpu_call.h"
+#include "video/attention/gradients.cuh"
+
+namespace longwave::video {
+
+/// Whether tiles of `keys` waste no more of a frame than those of `other_keys` do.
+constexpr bool pads_no_more(std::int64_t frame_tokens, std::int64_t keys, std::int64_t other_keys) {
+  return round_up(frame_tokens, keys) <= round_up(frame_tokens, other_keys);
+}
+
+/// Launches the planning.
+template <int HeadDim, class Args>
+Problem make_problem(const Args& args, const Tiling& tiling, GpuCall& call) {
+  const History history{args.frame_table, args.cache_frames, args.k_cache.shape[1],
+                        args.frame_tokens};
+  return {.plan = make_plan(args.q, history, tiling, call),
+          .table = Strided(args.frame_table),
+          .bias = Strided(args.frame_bias.value_or(TensorView{})),
+          .partials = call.allocate<Partial<HeadDim / kBlock>>(std::size_t{2} * tiling.blocks *
+                                                               tiling.queries / kBlock),
+          .queries = static_cast<int>(args.q.shape[1]),
+          .frame_tokens = static_cast<int>(args.frame_tokens),
+          .heads = static_cast<int>(args.q.shape[2]),
+          .head_dim = static_cast<int>(args.q.shape[3])};
+}
+
+inline Outputs outputs_of(const VideoAttentionArgs& args) {
+  const float scale = args.scale.value() * std::numbers::log2e_v<float>;
+  return {MutableStrided(args.o),
+          MutableStrided(args.lse.value_or(MutableTensorView{})),
+          {std::max(std::abs(scale), FLT_MIN), scale < 0}};
+}
+
+struct FactorParams {
+  Problem problem;
+  Backward backward;
+  Strided o, d_o, lse, d_lse;  ///< the last may be null
+};
+
+inline constexpr int kFactorLanes = 8;     ///< that share a query
+inline constexpr int kFactorQueries = 32;  ///< of a block
+
+/// The grid is (requests, heads, padded queries), flat.
+template <Backend, class T>
+__global__ void __launch_bounds__(kFactorQueries* kFactorLanes)
+    find_query_factors(const __grid_constant__ FactorParams params) {
+  const Problem& problem = params.problem;
+  const unsigned blocks = params.backward.padded_queries / kFactorQueries;
+  const TileOrigin at{
+      .batch = static_cast<int>(blockIdx.x / blocks / problem.heads),
+      .token = static_cast<int>(blockIdx.x % blocks * kFactorQueries + threadIdx.x / kFactorLanes),
+      .head = static_cast<int>(blockIdx.x / blocks % problem.heads)};
+  const int lane = static_cast<int>(threadIdx.x % kFactorLanes);
+  QueryFactors factors{kInfinity, 0};
+  float largest = 0;
+  const auto measure = [&](float gradient) {
+    largest = isfinite(gradient) ? fmaxf(largest, fabsf(gradient)) : largest;
+  };
+  if (at.token < problem.queries) {
+    for (int column = 8 * lane; column < problem.head_dim; column += 8 * kFactorLanes) {
+      const Accumulator d_o =
+          load_up_to_eight(params.d_o.at<T>(at.batch, at.token, at.head) + column, 8);
+      factors.delta +=
+          lane_dot(d_o, load_up_to_eight(params.o.at<T>(at.batch, at.token, at.head) + column, 8));
+      for (const float x : d_o.x) {
+        measure(x);
+      }
+    }
+    if (params.d_lse.data != nullptr && lane == 0) {
+      const float d_lse = *params.d_lse.at<float>(at.batch, at.head, at.token);
+      factors.delta -= d_lse;
+      measure(d_lse);
+    }
+    factors.lse =
+        problem.plan.frames[at.batch] < 0
+            ? kNaN
+            : *params.lse.at<float>(at.batch, at.head, at.token) * std::numbers::log2e_v<float>;
+  }
+  factors.delta = sum_over_lanes<kFactorLanes>(factors.delta);
+  if (lane == 0) {
+    *params.backward.factors_of(problem, at) = factors;
+  }
+  if constexpr (kIsFloat16<T>) {
+    const unsigned bits = __float_as_uint(warp_max(largest));
+    if (lane_index() == 0 && bits > __ldcg(params.backward.largest_gradient)) {
+      atomicMax(params.backward.largest_gradient, bits);
+    }
+  }
+}
+
+/// The whole backward pass. `launch.operator()<Job>(problem, backward, blocks)` starts a back end's
+/// kernel, whose blocks hold `tiling.queries` queries or as many keys.
+template <class T, int HeadDim, class Launch>
+void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tiling, GpuCall& call,
+                     Launch launch) {
+  const Problem problem = make_problem<HeadDim>(args, tiling, call);
+  const std::int64_t batch = args.q.shape[0];
+  const int padded_queries = round_up(problem.queries, kFactorPadding);
+  const std::int64_t factors = batch * problem.heads * padded_queries;
+  Backward backward{.factors = call.allocate<QueryFactors>(factors),
+                    .largest_gradient = problem.plan.spare_zero,
+                    .results = {MutableTokens(args.d_q)},
+                    .padded_queries = padded_queries,
+                    .table_width = static_cast<int>(args.frame_table.shape[1]),
+                    .scale = args.scale.value()};
+  if (call.measuring()) {
+    return;
+  }
+  const auto launch_for_keys = [&](const MutableTensorView& d_k, const MutableTensorView& d_v,
+                                   std::int64_t frames, int tokens) {
+    backward.results[0] = MutableTokens(d_k);
+    backward.results[1] = MutableTokens(d_v);
+    const auto blocks =
+        static_cast<unsigned>(frames * problem.heads * ceil_div(tokens, tiling.queries));
+    // The registers hold two results of up to 128 columns.
+    if constexpr (HeadDim <= 128) {
+      launch.template operator()<Job::kKeysAndValues>(problem, backward, blocks);
+    } else {
+      launch.template operator()<Job::kKeys>(problem, backward, blocks);
+      launch.template operator()<Job::kValues>(problem, backward, blocks);
+    }
+  };
+
+  if (factors > 0) {
+    call.launch(find_query_factors<kBackend, T>,
+                {.grid = static_cast<unsigned>(factors / kFactorQueries),
+                 .threads = kFactorQueries * kFactorLanes},
+                FactorParams{problem, backward, Strided(args.o), Strided(args.d_o),
+                             Strided(args.lse), Strided(args.d_lse.value_or(TensorView{}))});
+    launch.template operator()<Job::kQueries>(problem, backward, tiling.blocks);
+    launch_for_keys(args.d_k_new, args.d_v_new, batch, problem.queries);
+  }
+  if (const auto& wanted = args.d_k_cache ? args.d_k_cache : args.d_v_cache;
+      wanted && !is_empty(*wanted)) {
+    backward.slots = static_cast<int>(wanted->shape[1]);
+    backward.one_pool = wanted->shape[0] == 1;
+    launch_for_keys(args.d_k_cache.value_or(MutableTensorView{}),
+                    args.d_v_cache.value_or(MutableTensorView{}), wanted->shape[0] * backward.slots,
+                    problem.frame_tokens);
+  }
+}
+
+}  // namespace longwave::video

@@ -1,0 +1,121 @@
+// How the portable kernels load: all four warps copy, one tile ahead of the one that they use.
+#pragma once
+
+#include "device/cp_async.cuh"
+#include "video/attention/tasks.cuh"
+
+namespace longwave::video::portable {
+
+/// `rows` of the tile exist.
+template <class T, int Rows, int Columns>
+__device__ void load(Tile<T, Rows, Columns>& tile, const Tokens& from, const TileOrigin& origin,
+                     int rows, const Problem& problem) {
+  copy_async<kWarpgroupThreads>(tile, from.at<T>(origin), from.token_stride(), rows,
+                                problem.head_dim, static_cast<int>(threadIdx.x));
+}
+
+/// Keys, or values.
+struct KeyTensors {
+  Tokens chunk;
+  Tokens cache;
+
+  KeyTensors(const TensorView& of_chunk, const TensorView& pools) : chunk(of_chunk), cache(pools) {}
+  __device__ const Tokens& operator[](bool cached) const { return cached ? cache : chunk; }
+};
+
+template <class T, int Rows, int HeadDim>
+class Stages {
+ public:
+  Tile<T, Rows, HeadDim> k[2], v[2];  ///< or Q and dO, for a block that holds keys
+  KeyTile key_tiles[2];
+
+  /// For the steps of a task in order, with a meeting of the block between them.
+  template <class Params>
+  __device__ void load_keys(const Params& params, const Task& task, int step, int slot) {
+    if (step % kLookAhead == 0) {
+      look_up(params, task, step + static_cast<int>(threadIdx.x));
+      __syncthreads();
+    }
+    const Source source = sources_[step % kLookAhead];
+    const int thread = static_cast<int>(threadIdx.x);
+    const int columns = params.problem.head_dim;
+    copy_async<kWarpgroupThreads>(k[slot], source.k, source.k_stride, source.tile.keys, columns,
+                                  thread);
+    copy_async<kWarpgroupThreads>(v[slot], source.v, source.v_stride, source.tile.keys, columns,
+                                  thread);
+    if (thread == 0) {
+      key_tiles[slot] = source.tile;
+    }
+  }
+
+ private:
+  /// Finding a tile costs a third as much as using it, so each lane of one warp finds another.
+  static constexpr int kLookAhead = kWarpThreads;
+
+  struct alignas(16) Source {
+    const T* k;
+    const T* v;
+    std::int64_t k_stride;
+    std::int64_t v_stride;
+    KeyTile tile;
+  };
+
+  template <class Params>
+  __device__ void look_up(const Params& params, const Task& task, int step) {
+    if (threadIdx.x < kLookAhead && step < task.piece.tiles) {
+      const KeyPlace place = task.keys(params.problem, step, Rows);
+      const Tokens& keys = params.k[place.cached];
+      const Tokens& values = params.v[place.cached];
+      sources_[threadIdx.x] = {keys.at<T>(place.origin), values.at<T>(place.origin),
+                               keys.token_stride(), values.token_stride(), place.tile};
+    }
+  }
+
+  Source sources_[kLookAhead];
+};
+
+/// The tasks of a block that holds queries. They stay in shared memory, because the products need
+/// every register.
+class TaskList {
+ public:
+  template <class Run>
+  __device__ __forceinline__ void for_each(const Plan& plan, int item_queries, Run run) {
+    if (threadIdx.x == 0) {
+      walk_ = pieces_of_block(plan);
+    }
+    for (;; __syncthreads()) {
+      if (threadIdx.x == 0) {
+        task_ = Task::of(plan, walk_.next(), item_queries);
+      }
+      __syncthreads();
+      if (task_.piece.tiles == 0) {
+        return;
+      }
+      run(task_);
+    }
+  }
+
+ private:
+  PieceWalk walk_;
+  Task task_;
+};
+
+/// Calls `start(step, slot)` and later `use(slot)` for each step. Copies started before this have
+/// arrived at the first use, and on return no warp reads shared memory any more.
+template <class Start, class Use>
+__device__ __forceinline__ void stream(int steps, Start start, Use use) {
+#pragma unroll 1
+  for (int step = 0; step <= steps; ++step) {
+    if (step < steps) {
+      start(step, step % 2);
+    }
+    commit_copies();
+    if (step > 0) {
+      use((step - 1) % 2);
+    }
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+}
+
+}  // namespace longwave::video::portable

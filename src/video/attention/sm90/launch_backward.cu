@@ -1,0 +1,50 @@
+#include "video/attention/prepare.cuh"
+#include "video/attention/sm90/backward.cuh"
+#include "video/launch.h"
+
+namespace longwave::video {
+namespace {
+
+using namespace sm90;
+
+/// Tiles of `Keys` keys pass a block that holds queries.
+template <class T, int HeadDim, int Keys>
+void launch_with(const VideoAttentionBackwardArgs& args, GpuCall& call) {
+  constexpr int kStreamedQueries = 8192 / HeadDim;
+  const Tiling tiling{BackwardTraits<T, HeadDim, Job::kQueries, Keys>::kQueries, Keys,
+                      call.device().multiprocessors};
+  launch_backward<T, HeadDim>(
+      args, tiling, call,
+      [&]<Job TheJob>(const Problem& problem, const Backward& backward, unsigned blocks) {
+        constexpr bool kHoldsQueries = TheJob == Job::kQueries;
+        using C = BackwardTraits<T, HeadDim, TheJob, kHoldsQueries ? Keys : kStreamedQueries>;
+        const int queries = kHoldsQueries ? kWarpgroupRows : C::kStreamed;
+        const int keys = kHoldsQueries ? C::kStreamed : kWarpgroupRows;
+        call.launch(
+            video_gradients<C>,
+            {.grid = blocks, .threads = C::kThreads, .shared_bytes = sizeof(BackwardShared<C>)},
+            BackwardParams{map_of(args.q, queries),
+                           map_of(args.d_o, queries),
+                           {args.k_new, args.k_cache, keys},
+                           {args.v_new, args.v_cache, keys},
+                           problem,
+                           backward});
+      });
+}
+
+}  // namespace
+
+template <>
+void launch<Backend::kSm90>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
+  with_row_type(args.q, [&]<class T, int HeadDim> {
+    if constexpr (HeadDim == 256) {
+      launch_with<T, 256, 48>(args, call);
+    } else if (HeadDim == 64 || pads_no_more(args.frame_tokens, 128, 112)) {
+      launch_with<T, HeadDim, 128>(args, call);
+    } else {
+      launch_with<T, 128, 112>(args, call);
+    }
+  });
+}
+
+}  // namespace longwave::video

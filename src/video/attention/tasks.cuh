@@ -1,0 +1,136 @@
+// What a block that holds queries does, on either back end: its tasks, and the keys they meet.
+#pragma once
+
+#include <numbers>
+
+#include "common/views.h"
+#include "device/global.cuh"
+#include "video/attention/partial.cuh"
+#include "video/attention/softmax.cuh"
+#include "video/scheduler/schedule.h"
+
+namespace longwave::video {
+
+/// A tensor ([outer,] batch, token, head, column).
+template <class Void>
+struct BasicTokens {
+  BasicStrided<Void> inner;
+  std::int64_t outer_stride = 0;
+
+  BasicTokens() = default;
+  explicit BasicTokens(const BasicTensorView<Void>& view)
+      : inner(view.rank == kMaxRank ? longwave::at(view, 0) : view),
+        outer_stride(view.rank == kMaxRank && view.shape[0] > 1 ? view.strides[0] : 0) {}
+
+  template <class T>
+  [[nodiscard]] __device__ auto* at(const TileOrigin& origin) const {
+    return inner.template at<T>(origin.batch, origin.token, origin.head) +
+           origin.outer * outer_stride;
+  }
+  [[nodiscard]] __device__ std::int64_t token_stride() const { return inner.strides[1]; }
+};
+
+using Tokens = BasicTokens<const void>;
+using MutableTokens = BasicTokens<void>;
+
+struct Problem {
+  Plan plan;
+  Strided table;
+  Strided bias;  ///< may be null
+  void* partials;
+  int queries;
+  int frame_tokens;
+  int heads;
+  int head_dim;
+
+  /// In base 2.
+  [[nodiscard]] __device__ float bias_of(int request, int frame) const {
+    return bias.data == nullptr ? 0
+                                : *bias.at<float>(request, frame) * std::numbers::log2e_v<float>;
+  }
+};
+
+struct Outputs {
+  MutableStrided o;
+  MutableStrided lse;  ///< may be null
+  LogitScale scale;
+};
+
+/// Where a tile of keys lies: in the new chunk, or in a slot of the request's pool.
+struct KeyPlace {
+  bool cached;
+  TileOrigin origin;
+  KeyTile tile;
+};
+
+/// A piece, with the place of its item.
+struct Task {
+  Piece piece;
+  int request;
+  int head;
+  int first_query;
+  int frames;  ///< negative for a bad request
+
+  __device__ static Task of(const Plan& plan, const Piece& piece, int item_queries) {
+    const Request request = plan.workload().request_of(piece.item);
+    return {piece, request.index, piece.item % plan.items_per_request / plan.query_tiles,
+            piece.item % plan.query_tiles * item_queries, request.frames};
+  }
+
+  [[nodiscard]] __device__ TileOrigin queries(int skipped) const {
+    return {.batch = request, .token = first_query + skipped, .head = head};
+  }
+
+  /// Of the piece's tile number `step`.
+  [[nodiscard]] __device__ KeyPlace keys(const Problem& problem, int step, int tile_keys) const {
+    const int tile = piece.tile(step);
+    const int per_frame = problem.plan.tiles_per_frame;
+    const int frame = min(tile / per_frame, max(frames, 0));
+    const int token = (tile - frame * per_frame) * tile_keys;
+    if (frame >= frames) {
+      return {
+          false, {.batch = request, .token = token, .head = head}, {problem.queries - token, 0}};
+    }
+    return {true,
+            {request, *problem.table.at<int>(request, frame), token, head},
+            {problem.frame_tokens - token, problem.bias_of(request, frame)}};
+  }
+
+  /// Joins the 16 rows number `part` of `Parts` to those of the item's other pieces. True if they
+  /// are now whole, and for the caller to write.
+  template <int Parts, int Blocks>
+  __device__ bool complete(const Problem& problem, int part, Accumulator (&sums)[Blocks],
+                           Softmax& softmax) const {
+    return piece.first_block == piece.last_block ||
+           merge_pieces<Parts>(sums, softmax, piece,
+                               static_cast<Partial<Blocks>*>(problem.partials) + part,
+                               problem.plan.counters + part);
+  }
+};
+
+__device__ inline PieceWalk pieces_of_block(const Plan& plan) {
+  return {plan.workload(), *plan.deal, plan.cuts, static_cast<int>(blockIdx.x)};
+}
+
+/// Divides by the sums, and writes the task's 16 rows number `part` of the output and of lse.
+template <class T, int Blocks>
+__device__ void write_rows(const Problem& problem, const Outputs& outputs, const Task& task,
+                           int part, Accumulator (&output)[Blocks], const Softmax& softmax) {
+  const int first = task.first_query + part * kBlock;
+  RowValues inverse;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float sum = row_sum(task.frames < 0 ? kNaN : softmax.sum.x[row]);
+    inverse.x[row] = __fdividef(1, sum);
+    const int query = first + row_of(2 * row);
+    if (outputs.lse.data != nullptr && query < problem.queries && column_of(0) == 0) {
+      *outputs.lse.at<float>(task.request, task.head, query) =
+          (softmax.reference.x[row] + __log2f(sum)) * std::numbers::ln2_v<float>;
+    }
+  }
+  scale(output, inverse);
+  store_rows(output, outputs.o.at<T>(task.request, first, task.head), outputs.o.strides[1],
+             problem.queries - first, problem.head_dim);
+}
+
+}  // namespace longwave::video

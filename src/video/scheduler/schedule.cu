@@ -1,0 +1,108 @@
+#include <limits>
+
+#include "common/strided.h"
+#include "device/numeric.cuh"
+#include "device/sync.cuh"
+#include "longwave/errors.h"
+#include "runtime/gpu_call.h"
+#include "video/scheduler/schedule.h"
+
+namespace longwave::video {
+namespace {
+
+using namespace device;
+
+constexpr int kThreads = 256;
+
+struct Params {
+  Plan plan;
+  Tiling tiling;
+  Strided table;
+  Strided counts;
+  int table_width;
+  int slots;
+};
+
+/// The request's count, or -1 if it or a slot that it covers is out of range. One warp's work.
+__device__ int checked_frames(const Params& params, int request) {
+  const int count = *params.counts.at<int>(request);
+  bool bad = count < 0 || count > params.table_width;
+  for (int frame = lane_index(); frame < params.table_width; frame += kWarpThreads) {
+    const int slot = *params.table.at<int>(request, frame);
+    bad |= frame < count && (slot < 0 || slot >= params.slots);
+  }
+  return __any_sync(kAllLanes, bad) ? -1 : count;
+}
+
+__global__ void __launch_bounds__(kThreads) plan_video(const Params params) {
+  release_next_kernel();
+  const Plan& plan = params.plan;
+  const int thread = static_cast<int>(threadIdx.x);
+  for (int request = warp_index(); request < plan.batch; request += kThreads / kWarpThreads) {
+    const int frames = checked_frames(params, request);
+    if (lane_index() == 0) {
+      plan.frames[request] = frames;
+    }
+  }
+  for (int i = thread; i < params.tiling.counters(); i += kThreads) {
+    plan.counters[i] = 0;
+  }
+  __syncthreads();
+
+  for (int request = thread; request < plan.batch; request += kThreads) {
+    const int frames = plan.frames[request];
+    int rank = 0;
+    for (int other = 0; other < plan.batch; ++other) {
+      rank += plan.frames[other] > frames || (plan.frames[other] == frames && other < request);
+    }
+    plan.requests[rank] = {request, frames, max(frames, 0) * plan.tiles_per_frame + plan.new_tiles};
+  }
+  __syncthreads();
+
+  const Workload workload = plan.workload();
+  const Deal deal = workload.deal(params.tiling.blocks);
+  for (int block = thread; block <= params.tiling.blocks; block += kThreads) {
+    plan.cuts[block] = workload.cut(deal, block);
+  }
+  if (thread == 0) {
+    *plan.deal = deal;
+    *plan.spare_zero = 0;
+  }
+}
+
+}  // namespace
+
+Plan make_plan(const TensorView& q, const History& history, const Tiling& tiling, GpuCall& call) {
+  const auto [batch, queries, heads, head_dim, unused] = q.shape;
+  const std::int64_t table_width = history.table.shape[1];
+  const std::int64_t query_tiles = ceil_div(queries, tiling.queries);
+  constexpr std::int64_t kMostIndexed = std::numeric_limits<int>::max() / 2;
+  if (batch * heads * query_tiles > kMostIndexed ||
+      table_width * history.frame_tokens + queries > kMostIndexed) {
+    throw Unsupported(
+        "video attention on a GPU takes at most 2^30 keys a request, and as many tiles");
+  }
+  const Plan plan{
+      .batch = static_cast<int>(batch),
+      .query_tiles = static_cast<int>(query_tiles),
+      .items_per_request = static_cast<int>(heads * query_tiles),
+      .tiles_per_frame = static_cast<int>(ceil_div(history.frame_tokens, tiling.keys)),
+      .new_tiles = static_cast<int>(ceil_div(queries, tiling.keys)),
+      .frames = call.allocate<int>(batch),
+      .requests = call.allocate<Request>(batch),
+      .deal = call.allocate<Deal>(1),
+      .cuts = call.allocate<Cut>(tiling.blocks + 1),
+      .counters = call.allocate<int>(tiling.counters()),
+      .spare_zero = call.allocate<unsigned>(1),
+  };
+  call.launch(plan_video, {.grid = 1, .threads = kThreads},
+              Params{.plan = plan,
+                     .tiling = tiling,
+                     .table = Strided(history.table),
+                     .counts = Strided(history.counts),
+                     .table_width = static_cast<int>(table_width),
+                     .slots = static_cast<int>(history.slots)});
+  return plan;
+}
+
+}  // namespace longwave::video

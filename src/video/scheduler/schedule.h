@@ -1,0 +1,52 @@
+#pragma once
+
+#include "longwave/tensor.h"
+#include "video/scheduler/tile_scheduler.h"
+
+namespace longwave {
+class GpuCall;
+}
+
+namespace longwave::video {
+
+/// How a kernel cuts up its problem.
+struct Tiling {
+  int queries;  ///< of an item
+  int keys;     ///< of a key tile, which never spans two frames
+  int blocks;
+
+  [[nodiscard]] constexpr int counters() const { return blocks * queries / 16; }
+};
+
+/// A schedule in device memory, with the sizes that it rests on.
+struct Plan {
+  int batch;
+  int query_tiles;
+  int items_per_request;
+  int tiles_per_frame;
+  int new_tiles;
+  int* frames;  ///< Request::frames, in the order of the batch
+  Request* requests;
+  Deal* deal;
+  Cut* cuts;
+  /// Zeros, for counting the finished pieces of the item that each block leaves unfinished: one for
+  /// each 16 queries.
+  int* counters;
+  unsigned* spare_zero;
+
+  [[nodiscard]] constexpr Workload workload() const {
+    return {{requests, static_cast<std::size_t>(batch)}, items_per_request};
+  }
+};
+
+struct History {
+  TensorView table;
+  TensorView counts;
+  std::int64_t slots;
+  std::int64_t frame_tokens;
+};
+
+/// Launches the kernel that checks counts and slots, and schedules the work that they ask for.
+Plan make_plan(const TensorView& q, const History& history, const Tiling& tiling, GpuCall& call);
+
+}  // namespace longwave::video
