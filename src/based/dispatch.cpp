@@ -23,7 +23,7 @@ constexpr float kSmallestScanScale = 0x1p-10F;
 /// sequences do better in the quadratic kernel's small blocks, unless there are states to sum.
 bool are_many_and_short(const TensorView& v, const GpuCall& call) {
   const auto [batch, length, heads, value_dim, unused] = v.shape;
-  const std::int64_t scans = batch * heads * device::ceil_div(value_dim, 64);
+  const std::int64_t scans = batch * heads * ceil_div(value_dim, 64);
   return length <= 64 && scans > call.device().multiprocessors;
 }
 
@@ -40,7 +40,7 @@ Form choose_form(const TensorView& k, bool scan_serves) {
 
 template <class Args>
 void launch_scan_for_device(const Args& args, GpuCall& call) {
-  with_backend(call.device().backend, [&]<Backend B> { launch_scan<B>(args, call); });
+  with_arch(call.device().use_sm90, [&]<class Arch> { launch_scan<Arch>(args, call); });
 }
 
 /// Rows of V + 1 floats are seldom aligned, and need not be: only dense.

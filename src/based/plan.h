@@ -16,7 +16,7 @@ inline constexpr int kChunk = 128;
 constexpr std::int64_t workspace_limit(const TensorView& k, const TensorView& v) {
   const auto [batch, length, heads, key_dim, unused] = k.shape;
   const std::int64_t moments = (1 + key_dim + key_dim * key_dim) * (1 + v.shape[3]) * 4;
-  return std::max<std::int64_t>(batch * heads * device::ceil_div(length, 512) * moments, 16 << 20);
+  return std::max<std::int64_t>(batch * heads * ceil_div(length, 512) * moments, 16 << 20);
 }
 
 /// What a launch does for each group of each independent scan.
@@ -36,11 +36,11 @@ constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const
   constexpr int kStart = 5;
   constexpr int kExtraKernels = 4;
 
-  const std::int64_t chunks = device::ceil_div(length, kChunk);
+  const std::int64_t chunks = ceil_div(length, kChunk);
   const auto time = [&](std::int64_t size) {
-    const std::int64_t count = device::ceil_div(chunks, size);
+    const std::int64_t count = ceil_div(chunks, size);
     const auto pass = [&](std::int64_t groups, std::int64_t cost) {
-      return device::ceil_div(scans * groups, multiprocessors) * (kStart + cost * size);
+      return ceil_div(scans * groups, multiprocessors) * (kStart + cost * size);
     };
     return pass(passes.replays * count, kReplay) + pass(passes.summaries * (count - 1), kSummary) +
            (count > 1 ? kExtraKernels : 0);
@@ -52,18 +52,18 @@ constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const
   const std::int64_t most = std::min({chunks, 1 + most_summaries / (scans * passes.summaries),
                                       1 + kMostWaves * multiprocessors / scans});
   for (std::int64_t count = 2; count <= most;) {
-    const std::int64_t size = device::ceil_div(chunks, count);
+    const std::int64_t size = ceil_div(chunks, count);
     if (const std::int64_t needed = time(size); needed < best_time) {
       best = size;
       best_time = needed;
     }
-    count = size == 1 ? most + 1 : device::ceil_div(chunks, size - 1);
+    count = size == 1 ? most + 1 : ceil_div(chunks, size - 1);
   }
   return static_cast<int>(best) * kChunk;
 }
 
 /// Groups with the moments of each.
-struct SummedGroups : device::Groups {
+struct SummedGroups : Groups {
   /// Up to four groups read all the summaries before theirs sooner than a kernel could scan them.
   [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 4; }
 
@@ -71,7 +71,7 @@ struct SummedGroups : device::Groups {
   [[nodiscard]] constexpr int summaries() const {
     return (sequences.packed() ? 1 : sequences.count) * (count(sequences.tokens) - 1);
   }
-  [[nodiscard]] constexpr int first_summary(const device::Span& span) const {
+  [[nodiscard]] constexpr int first_summary(const Span& span) const {
     return span.batch * (count(sequences.tokens) - 1) + span.first / tokens;
   }
 };

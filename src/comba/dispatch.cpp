@@ -23,7 +23,7 @@ bool is_chunked(const Args& args) {
 
 template <class Args>
 void launch_chunked_for_device(const Args& args, GpuCall& call) {
-  with_backend(call.device().backend, [&]<Backend B> { launch_chunked<B>(args, call); });
+  with_arch(call.device().use_sm90, [&]<class Arch> { launch_chunked<Arch>(args, call); });
 }
 
 void forward(CombaArgs args, GpuCall& call) {

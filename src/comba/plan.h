@@ -36,7 +36,7 @@ class TimeModel {
 
   [[nodiscard]] constexpr std::int64_t time(const Plan& plan) const {
     const std::int64_t chunks = plan.segment_chunks;
-    const std::int64_t segments = device::ceil_div(problem_.chunks, chunks);
+    const std::int64_t segments = ceil_div(problem_.chunks, chunks);
     const std::int64_t outputs = blocks(problem_.value_dim, plan.wide);
     const std::int64_t output_time = kStart + chunks * chunk_time(plan.wide);
     const std::int64_t summary_time = kStart + chunks * chunk_time(plan.wide_summaries) * 3 / 4;
@@ -58,10 +58,10 @@ class TimeModel {
     return wide ? 28 : 12 + problem_.key_dim * 3 / 64;
   }
   [[nodiscard]] constexpr std::int64_t blocks(int columns, bool wide) const {
-    return problem_.heads * device::ceil_div(columns, wide ? 128 : 64);
+    return problem_.heads * ceil_div(columns, wide ? 128 : 64);
   }
   [[nodiscard]] constexpr std::int64_t waves(std::int64_t blocks) const {
-    return device::ceil_div(blocks, problem_.multiprocessors);
+    return ceil_div(blocks, problem_.multiprocessors);
   }
 
   Problem problem_;
@@ -74,7 +74,7 @@ constexpr Plan make_plan(const Problem& problem, bool wide) {
   Plan best{false, wide, problem.chunks};
   for (std::int64_t segments = 2; segments * problem.heads <= problem.multiprocessors; ++segments) {
     for (const bool wide_summaries : {false, true}) {
-      const Plan plan{wide_summaries, wide, device::ceil_div(problem.chunks, segments)};
+      const Plan plan{wide_summaries, wide, ceil_div(problem.chunks, segments)};
       if (model.time(plan) < model.time(best)) {
         best = plan;
       }
@@ -95,7 +95,7 @@ constexpr Plan make_plan(const Problem& problem) {
 constexpr Plan make_packed_plan(const Problem& as_one_sequence, std::int64_t sequences) {
   Problem even = as_one_sequence;
   even.heads *= sequences;
-  even.chunks = device::ceil_div(even.chunks, sequences);
+  even.chunks = ceil_div(even.chunks, sequences);
   return make_plan(as_one_sequence, make_plan(even).wide);
 }
 

@@ -16,13 +16,13 @@ namespace longwave::comba {
 
 struct Segment {
   int sequence = -1;  ///< negative for a cut that does not count
-  device::Span span{};
+  Span span{};
   int from_cut = -1;  ///< negative at the sequence's start
   bool ends_sequence = false;
 };
 
 struct Segments {
-  device::Sequences sequences;
+  Sequences sequences;
   int spacing;
   int cuts_per_row;
 
@@ -49,7 +49,7 @@ struct Segments {
 
   /// Numbers all segments' chunks without looking at other segments, by leaving gaps.
   [[nodiscard]] constexpr std::int64_t first_chunk(const Segment& segment) const {
-    const device::Span& span = segment.span;
+    const Span& span = segment.span;
     return span.batch * chunks_per_row() + span.first / kChunk + span.first / spacing +
            segment.sequence;
   }
@@ -67,13 +67,13 @@ struct Segments {
   [[nodiscard]] constexpr int sequence_across(int cut) const {
     const int token = position(cut);
     const int sequence = sequences.find(cut / cuts_per_row, token);
-    const device::Span whole = sequences[sequence];
+    const Span whole = sequences[sequence];
     const bool inside = whole.first < token && token < whole.first + whole.length;
     return inside && whole.length > spacing ? sequence : -1;
   }
 
   [[nodiscard]] constexpr Segment starting_at(int sequence, int token) const {
-    const device::Span whole = sequences[sequence];
+    const Span whole = sequences[sequence];
     const int left = whole.first + whole.length - token;
     const int length = whole.length > spacing ? std::min(left, spacing - token % spacing) : left;
     return {

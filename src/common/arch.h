@@ -1,26 +1,33 @@
+// Architecture tags. A kernel that serves both families is a template on its tag, and passes it to
+// the functions of device/sm80/ and device/sm90/, which overload on it.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+#include <type_traits>
 
 namespace longwave {
 
-/// The instructions that a kernel is built from. A kernel that is written against
-/// device/products.cuh is compiled once for each.
-enum class Backend : std::uint8_t { kPortable, kSm90 };
+/// mma.sync and cp.async: every GPU from the A100 on.
+struct Sm80 {
+  /// The most shared memory that a block has on every such GPU.
+  static constexpr std::size_t kSharedLimit = std::size_t{99} << 10;
+};
 
-/// The most shared memory that a block has on every GPU of the back end.
-constexpr std::size_t shared_limit(Backend backend) {
-  return std::size_t{1024} * (backend == Backend::kSm90 ? 227 : 99);
-}
+/// wgmma and TMA: Hopper.
+struct Sm90 {
+  static constexpr std::size_t kSharedLimit = std::size_t{227} << 10;
+};
 
-/// Calls `function.operator()<backend>()`.
+template <class Arch>
+inline constexpr bool kIsSm90 = std::is_same_v<Arch, Sm90>;
+
+/// Calls `function.operator()<Arch>()`.
 template <class Function>
-void with_backend(Backend backend, Function function) {
-  if (backend == Backend::kSm90) {
-    function.template operator()<Backend::kSm90>();
+void with_arch(bool use_sm90, Function function) {
+  if (use_sm90) {
+    function.template operator()<Sm90>();
   } else {
-    function.template operator()<Backend::kPortable>();
+    function.template operator()<Sm80>();
   }
 }
 

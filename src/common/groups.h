@@ -4,7 +4,7 @@
 
 #include "common/sequences.h"
 
-namespace longwave::device {
+namespace longwave {
 
 struct Group {
   int sequence;
@@ -48,4 +48,4 @@ struct Groups {
   }
 };
 
-}  // namespace longwave::device
+}  // namespace longwave

@@ -6,7 +6,10 @@
 
 #include "longwave/tensor.h"
 
-namespace longwave::device {
+namespace longwave {
+
+/// Tokens and sequences are counted in 32 bits.
+inline constexpr int kMaxTokens = 1 << 30;
 
 /// A vector of int32 or int64.
 struct Indices {
@@ -36,7 +39,8 @@ struct Span {
   int length;
 };
 
-/// The sequences of a call: the rows of the batch, or what `cu_seqlens` packs into its one row.
+/// The sequences of a call: the rows of the batch, or the varlen batch that `cu_seqlens` packs
+/// into its one row.
 struct Sequences {
   Indices bounds;
   int count = 0;
@@ -74,4 +78,4 @@ struct Sequences {
   }
 };
 
-}  // namespace longwave::device
+}  // namespace longwave

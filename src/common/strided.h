@@ -4,7 +4,7 @@
 
 #include "longwave/tensor.h"
 
-namespace longwave::device {
+namespace longwave {
 
 /// What a kernel needs of a tensor: its address and the strides of its first three axes.
 template <class Void>
@@ -39,4 +39,4 @@ constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> size) {
   return (count + size - 1) / size;
 }
 
-}  // namespace longwave::device
+}  // namespace longwave

@@ -32,31 +32,30 @@ inline constexpr std::uint32_t kBiasDifference = (127 - 15) << 23;
 }  // namespace float16
 
 inline float from_float16(std::uint16_t bits) {
-  using namespace float16;
-  const std::uint32_t magnitude = bits & ~kSign;
+  const std::uint32_t magnitude = bits & ~float16::kSign;
   float value = NAN;
-  if (magnitude < kSmallestNormal) {
+  if (magnitude < float16::kSmallestNormal) {
     value = static_cast<float>(magnitude) * 0x1p-24F;
-  } else if (magnitude < kInfinity) {
-    value = std::bit_cast<float>((magnitude << kDroppedBits) + kBiasDifference);
-  } else if (magnitude == kInfinity) {
+  } else if (magnitude < float16::kInfinity) {
+    value = std::bit_cast<float>((magnitude << float16::kDroppedBits) + float16::kBiasDifference);
+  } else if (magnitude == float16::kInfinity) {
     value = INFINITY;
   }
-  return (bits & kSign) != 0 ? -value : value;
+  return (bits & float16::kSign) != 0 ? -value : value;
 }
 
 inline std::uint16_t to_float16(float value) {
-  using namespace float16;
   const float magnitude = std::abs(value);
-  std::uint32_t bits = kNan;
+  std::uint32_t bits = float16::kNan;
   if (magnitude < 0x1p-14F) {
     bits = static_cast<std::uint32_t>(std::nearbyint(magnitude * 0x1p24F));
   } else if (magnitude < 0x1p16F) {
-    bits = round_off_bits(std::bit_cast<std::uint32_t>(magnitude) - kBiasDifference, kDroppedBits);
+    bits = round_off_bits(std::bit_cast<std::uint32_t>(magnitude) - float16::kBiasDifference,
+                          float16::kDroppedBits);
   } else if (!std::isnan(value)) {
-    bits = kInfinity;
+    bits = float16::kInfinity;
   }
-  return std::signbit(value) ? bits | kSign : bits;
+  return std::signbit(value) ? bits | float16::kSign : bits;
 }
 
 }  // namespace longwave

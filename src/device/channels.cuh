@@ -5,16 +5,16 @@
 
 #include "common/strided.h"
 
-namespace longwave::device {
+namespace longwave {
 
 /// A token of one head.
-struct Place {
+struct TokenIndex {
   int batch;
   int token;
   int head;
 
   /// Number `index` in the order (B, T, heads).
-  __device__ static Place of(std::int64_t index, int tokens, int heads) {
+  __device__ static TokenIndex of(std::int64_t index, int tokens, int heads) {
     const std::int64_t row = index / heads;
     return {static_cast<int>(row / tokens), static_cast<int>(row % tokens),
             static_cast<int>(index % heads)};
@@ -31,10 +31,10 @@ struct Channels {
   explicit Channels(const BasicTensorView<Void>& view) : rows(view), stride(view.strides[3]) {}
 
   template <class T>
-  [[nodiscard]] __device__ auto* at(const Place& place, int channel = 0) const {
-    return rows.template at<T>(place.batch, place.token, place.head) + channel * stride;
+  [[nodiscard]] __device__ auto* at(const TokenIndex& index, int channel = 0) const {
+    return rows.template at<T>(index.batch, index.token, index.head) + channel * stride;
   }
   [[nodiscard]] __device__ std::int64_t token_stride() const { return rows.strides[1]; }
 };
 
-}  // namespace longwave::device
+}  // namespace longwave

@@ -5,10 +5,10 @@
 
 #include "device/tile.cuh"
 
-namespace longwave::device {
+namespace longwave {
 
 /// Starts to copy eight elements to an address of a tile. After the first `bytes` come zeros.
-__device__ inline void copy_eight_async(std::uint32_t to, const void* from, int bytes) {
+__device__ inline void cp_async_128(std::uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
 }
@@ -16,20 +16,20 @@ __device__ inline void copy_eight_async(std::uint32_t to, const void* from, int 
 /// Starts to fill `tile` from a matrix of `rows` x `columns` with 16-byte aligned rows, and with
 /// zeros beyond it. `thread` counts the `Threads` threads that take part.
 template <int Threads, class T, int Rows, int Columns>
-__device__ inline void copy_async(Tile<T, Rows, Columns>& tile, const T* source,
-                                  std::int64_t row_stride, int rows, int columns, int thread) {
-  constexpr int kPieces = Columns / 8;
-  constexpr int kRowsAtOnce = Threads / kPieces;
-  static_assert(Threads % kPieces == 0);
-  const int column = thread % kPieces * 8;
-  const T* from = source + thread / kPieces * row_stride + column;
+__device__ inline void cp_async(Tile<T, Rows, Columns>& tile, const T* source,
+                                std::int64_t row_stride, int rows, int columns, int thread) {
+  constexpr int kVectors = Columns / 8;
+  constexpr int kRowsAtOnce = Threads / kVectors;
+  static_assert(Threads % kVectors == 0);
+  const int column = thread % kVectors * 8;
+  const T* from = source + thread / kVectors * row_stride + column;
   const auto copy = [&](auto bytes_of_row) {
 #pragma unroll
     for (int first = 0; first < Rows; first += kRowsAtOnce, from += kRowsAtOnce * row_stride) {
-      const int row = first + thread / kPieces;
+      const int row = first + thread / kVectors;
       if (first + kRowsAtOnce <= Rows || row < Rows) {
-        copy_eight_async(tile.address(first / 8 * 8, 0, row - first / 8 * 8, column), from,
-                         bytes_of_row(row));
+        cp_async_128(tile.address(first / 8 * 8, 0, row - first / 8 * 8, column), from,
+                     bytes_of_row(row));
       }
     }
   };
@@ -42,19 +42,19 @@ __device__ inline void copy_async(Tile<T, Rows, Columns>& tile, const T* source,
 }
 
 /// Starts to copy one number, or to write zero if it does not exist.
-__device__ inline void copy_async(float& to, const float* from, bool exists) {
+__device__ inline void cp_async(float& to, const float* from, bool exists) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&to)), "l"(from),
                "r"(exists ? 4 : 0)
                : "memory");
 }
 
 /// Closes a group of copies.
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until at most `Pending` of this thread's groups are in flight.
 template <int Pending>
-__device__ inline void wait_for_copies() {
+__device__ inline void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-}  // namespace longwave::device
+}  // namespace longwave

@@ -1,4 +1,4 @@
-// Blocks of 16 x 16 held by a warp, in the layout that mma.sync and wgmma share.
+// Fragments of 16 x 16 held by a warp, in the layout that mma.sync and wgmma share.
 //
 // A lane holds elements 0 to 7, in adjacent pairs. With r = lane / 4 and c = 2 (lane % 4):
 //
@@ -6,21 +6,22 @@
 //     row r              0  1                 4  5
 //     row r + 8          2  3                 6  7
 //
-// So a product, rounded in place, is the left operand of the next one. Wider matrices are arrays
-// of blocks; the four warps of a warpgroup stack theirs to 64 rows.
+// So an accumulator, rounded in place, is the A operand of the next MMA. Wider matrices are arrays
+// of fragments; the four warps of a warpgroup stack theirs to 64 rows.
 #pragma once
 
 #include <cstdint>
 
 #include "device/numeric.cuh"
 
-namespace longwave::device {
+namespace longwave {
 
-inline constexpr int kBlock = 16;
-inline constexpr int kWarpgroupRows = kWarpgroupWarps * kBlock;
+/// The side of a fragment: the M and K of one mma.sync, and twice its N.
+inline constexpr int kFrag = 16;
+inline constexpr int kWarpgroupRows = kWarpgroupWarps * kFrag;
 
-/// Whether a product replaces the sums or adds to them.
-enum class Sums : std::uint8_t { kReplace, kAdd };
+/// Whether a GEMM overwrites its accumulator or adds to it.
+enum class Acc : std::uint8_t { kZeroInit, kAdd };
 
 /// 16-bit elements.
 struct Fragment {
@@ -34,8 +35,8 @@ struct Accumulator {
   __device__ float operator[](int element) const { return x[element]; }
 };
 
-/// 64 columns of sums, and one more, of which every lane of a row has two copies.
-struct ExtendedSums {
+/// An accumulator of 64 columns, and one more column, of which each lane of a row has two copies.
+struct ExtendedAccumulator {
   Accumulator values[4];
   float totals[4];
 };
@@ -52,8 +53,8 @@ struct RowValues {
   float x[2];
 
   __device__ float operator[](int element) const { return x[row_half(element)]; }
-  __device__ static RowValues load(const float* block) {
-    return {block[row_of(0)], block[row_of(2)]};
+  __device__ static RowValues load(const float* vector) {
+    return {vector[row_of(0)], vector[row_of(2)]};
   }
   __device__ RowValues operator*(float factor) const { return {x[0] * factor, x[1] * factor}; }
 };
@@ -63,9 +64,9 @@ struct ColumnValues {
   float x[4];
 
   __device__ float operator[](int element) const { return x[element % 2 + 2 * (element / 4)]; }
-  __device__ static ColumnValues load(const float* block) {
-    const float2 left = *reinterpret_cast<const float2*>(block + column_of(0));
-    const float2 right = *reinterpret_cast<const float2*>(block + column_of(4));
+  __device__ static ColumnValues load(const float* vector) {
+    const float2 left = *reinterpret_cast<const float2*>(vector + column_of(0));
+    const float2 right = *reinterpret_cast<const float2*>(vector + column_of(4));
     return {left.x, left.y, right.x, right.y};
   }
   __device__ ColumnValues operator*(float factor) const {
@@ -73,36 +74,36 @@ struct ColumnValues {
   }
 };
 
-template <int Blocks>
-__device__ inline void load_columns(ColumnValues (&values)[Blocks], const float* vector) {
+template <int Frags>
+__device__ inline void load_columns(ColumnValues (&values)[Frags], const float* vector) {
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    values[i] = ColumnValues::load(vector + kBlock * i);
+  for (int i = 0; i < Frags; ++i) {
+    values[i] = ColumnValues::load(vector + kFrag * i);
   }
 }
 
-/// The block whose elements are `value(element)`.
+/// The accumulator whose elements are `value(element)`.
 template <class Function>
 __device__ inline Accumulator generate(Function value) {
-  Accumulator block;
+  Accumulator frag;
 #pragma unroll
   for (int element = 0; element < 8; ++element) {
-    block.x[element] = value(element);
+    frag.x[element] = value(element);
   }
-  return block;
+  return frag;
 }
 
 __device__ inline Accumulator identity() {
   return generate([](int e) { return row_of(e) == column_of(e) ? 1.0F : 0.0F; });
 }
 
-/// `block` times a number, RowValues, ColumnValues or, element by element, another block.
+/// `frag` times a number, RowValues, ColumnValues or, element by element, another accumulator.
 template <class Factor>
-__device__ inline Accumulator operator*(const Accumulator& block, const Factor& factor) {
+__device__ inline Accumulator operator*(const Accumulator& frag, const Factor& factor) {
   if constexpr (std::is_same_v<Factor, float>) {
-    return generate([&](int e) { return block.x[e] * factor; });
+    return generate([&](int e) { return frag.x[e] * factor; });
   } else {
-    return generate([&](int e) { return block.x[e] * factor[e]; });
+    return generate([&](int e) { return frag.x[e] * factor[e]; });
   }
 }
 
@@ -120,72 +121,72 @@ __device__ inline float lane_dot(const Accumulator& a, const Accumulator& b) {
   return sum;
 }
 
-template <int Blocks, class Factor>
-__device__ inline void scale(Accumulator (&blocks)[Blocks], const Factor& factor) {
+template <int Frags, class Factor>
+__device__ inline void scale(Accumulator (&frags)[Frags], const Factor& factor) {
 #pragma unroll
-  for (Accumulator& block : blocks) {
-    block = block * factor;
+  for (Accumulator& frag : frags) {
+    frag = frag * factor;
   }
 }
 
 template <class T>
-__device__ inline Fragment round_to(const Accumulator& block) {
-  return {pack<T>(block.x[0], block.x[1]), pack<T>(block.x[2], block.x[3]),
-          pack<T>(block.x[4], block.x[5]), pack<T>(block.x[6], block.x[7])};
+__device__ inline Fragment round_to(const Accumulator& frag) {
+  return {pack<T>(frag.x[0], frag.x[1]), pack<T>(frag.x[2], frag.x[3]),
+          pack<T>(frag.x[4], frag.x[5]), pack<T>(frag.x[6], frag.x[7])};
 }
 
-template <class T, int Blocks>
-__device__ inline void round_to(Fragment (&to)[Blocks], const Accumulator (&from)[Blocks]) {
+template <class T, int Frags>
+__device__ inline void round_to(Fragment (&to)[Frags], const Accumulator (&from)[Frags]) {
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
+  for (int i = 0; i < Frags; ++i) {
     to[i] = round_to<T>(from[i]);
   }
 }
 
-/// `blocks[index]`, without an index into registers.
-__device__ inline Accumulator choose(const Accumulator (&blocks)[4], int index) {
+/// `frags[index]`, without an index into registers.
+__device__ inline Accumulator choose(const Accumulator (&frags)[4], int index) {
   return generate([&](int e) {
-    const float low = index % 2 == 0 ? blocks[0].x[e] : blocks[1].x[e];
-    const float high = index % 2 == 0 ? blocks[2].x[e] : blocks[3].x[e];
+    const float low = index % 2 == 0 ? frags[0].x[e] : frags[1].x[e];
+    const float high = index % 2 == 0 ? frags[2].x[e] : frags[3].x[e];
     return index < 2 ? low : high;
   });
 }
 
 /// Multiplies each column by its entry of a vector in shared memory.
-template <int Blocks>
-__device__ inline void scale_columns(Accumulator (&blocks)[Blocks], const float* factors) {
+template <int Frags>
+__device__ inline void scale_columns(Accumulator (&frags)[Frags], const float* factors) {
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    blocks[i] = blocks[i] * ColumnValues::load(factors + kBlock * i);
+  for (int i = 0; i < Frags; ++i) {
+    frags[i] = frags[i] * ColumnValues::load(factors + kFrag * i);
   }
 }
 
 /// The same, but into a rounded copy.
-template <class T, int Blocks>
-__device__ inline void round_columns(Fragment (&to)[Blocks], const Accumulator (&from)[Blocks],
+template <class T, int Frags>
+__device__ inline void round_columns(Fragment (&to)[Frags], const Accumulator (&from)[Frags],
                                      const float* factors) {
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    to[i] = round_to<T>(from[i] * ColumnValues::load(factors + kBlock * i));
+  for (int i = 0; i < Frags; ++i) {
+    to[i] = round_to<T>(from[i] * ColumnValues::load(factors + kFrag * i));
   }
 }
 
 /// Zeroes the elements whose column exceeds their row by more than `reach`.
-__device__ inline Fragment keep_lower(Fragment block, int reach) {
+__device__ inline Fragment keep_lower(Fragment frag, int reach) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int excess = column_of(2 * i + 1) - row_of(2 * i) - reach;
-    block.pairs[i] &= __funnelshift_rc(~0U, 0, 16 * max(excess, 0));
+    frag.pairs[i] &= __funnelshift_rc(~0U, 0, 16 * max(excess, 0));
   }
-  return block;
+  return frag;
 }
 
 template <class T>
-__device__ inline Accumulator widen(const Fragment& block) {
+__device__ inline Accumulator widen(const Fragment& frag) {
   return generate([&](int e) {
-    const float2 pair = unpack<T>(block.pairs[e / 2]);
+    const float2 pair = unpack<T>(frag.pairs[e / 2]);
     return e % 2 == 0 ? pair.x : pair.y;
   });
 }
 
-}  // namespace longwave::device
+}  // namespace longwave

@@ -1,4 +1,4 @@
-// Token-major tensors in global memory, and the way of fragments to and from there.
+// Epilogue stores of fragments to global memory, and 16-byte vector accesses.
 #pragma once
 
 #include <cstdint>
@@ -7,29 +7,29 @@
 #include "device/fragment.cuh"
 #include "device/mma.cuh"
 
-namespace longwave::device {
+namespace longwave {
 
 /// Writes those of the warp's 16 rows, and of their columns, that exist.
-template <class T, int Blocks>
-__device__ inline void store_rows(const Fragment (&blocks)[Blocks], T* first_row,
+template <class T, int Frags>
+__device__ inline void store_rows(const Fragment (&frags)[Frags], T* first_row,
                                   std::int64_t row_stride, int rows, int columns) {
-  const bool whole = columns == kBlock * Blocks;
+  const bool whole = columns == kFrag * Frags;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (row_of(2 * half) >= rows) {
       continue;
     }
     T* row = first_row + row_of(2 * half) * row_stride + column_of(0);
-    const auto pair = [&](int i) { return blocks[i / 2].pairs[i % 2 * 2 + half]; };
+    const auto pair = [&](int i) { return frags[i / 2].pairs[i % 2 * 2 + half]; };
     if (whole) {
 #pragma unroll
-      for (int i = 0; i < 2 * Blocks; ++i) {
+      for (int i = 0; i < 2 * Frags; ++i) {
         *reinterpret_cast<Pair*>(row + 8 * i) = pair(i);
       }
       continue;
     }
 #pragma unroll
-    for (int i = 0; i < 4 * Blocks; ++i) {
+    for (int i = 0; i < 4 * Frags; ++i) {
       const int offset = i / 2 * 8 + i % 2;
       if (offset < columns - column_of(0)) {
         const auto both = as_vector<T>(pair(i / 2));
@@ -40,38 +40,38 @@ __device__ inline void store_rows(const Fragment (&blocks)[Blocks], T* first_row
 }
 
 /// Rounds them first.
-template <class T, int Blocks>
-__device__ inline void store_rows(const Accumulator (&blocks)[Blocks], T* first_row,
+template <class T, int Frags>
+__device__ inline void store_rows(const Accumulator (&frags)[Frags], T* first_row,
                                   std::int64_t row_stride, int rows, int columns) {
-  Fragment rounded[Blocks];
-  round_to<T>(rounded, blocks);
+  Fragment rounded[Frags];
+  round_to<T>(rounded, frags);
   store_rows(rounded, first_row, row_stride, rows, columns);
 }
 
 /// The same, but whole rows go 16 bytes a lane, by way of `staging`.
-template <class T, int Blocks>
-__device__ inline void store_rows(const Accumulator (&blocks)[Blocks],
-                                  Tile<T, kBlock, kBlock * Blocks>& staging, T* first_row,
+template <class T, int Frags>
+__device__ inline void store_rows(const Accumulator (&frags)[Frags],
+                                  Tile<T, kFrag, kFrag * Frags>& staging, T* first_row,
                                   std::int64_t row_stride, int rows, int columns) {
-  if (columns < kBlock * Blocks) {
-    store_rows(blocks, first_row, row_stride, rows, columns);
+  if (columns < kFrag * Frags) {
+    store_rows(frags, first_row, row_stride, rows, columns);
     return;
   }
-  constexpr int kLanesPerRow = 2 * Blocks;
+  constexpr int kLanesPerRow = 2 * Frags;
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    store_block(staging, 0, kBlock * i, round_to<T>(blocks[i]));
+  for (int i = 0; i < Frags; ++i) {
+    store_fragment(staging, 0, kFrag * i, round_to<T>(frags[i]));
   }
   __syncwarp();
   const int column = lane_index() % kLanesPerRow * 8;
   const auto row = [](int i) { return (i * kWarpThreads + lane_index()) / kLanesPerRow; };
-  uint4 lines[Blocks];
+  uint4 lines[Frags];
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    lines[i] = load_eight(staging.address(row(i), column));
+  for (int i = 0; i < Frags; ++i) {
+    lines[i] = load_shared_128(staging.address(row(i), column));
   }
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
+  for (int i = 0; i < Frags; ++i) {
     if (row(i) < rows) {
       *reinterpret_cast<uint4*>(first_row + row(i) * row_stride + column) = lines[i];
     }
@@ -82,7 +82,7 @@ __device__ inline void store_rows(const Accumulator (&blocks)[Blocks],
 /// Eight adjacent elements at an address aligned to 16 bytes. Only `count` exist; the rest are
 /// zero.
 template <class T>
-__device__ inline Accumulator load_up_to_eight(const T* from, int count) {
+__device__ inline Accumulator load_vec8(const T* from, int count) {
   if (count < 8) {
     return generate([&](int i) { return i < count ? static_cast<float>(from[i]) : 0; });
   }
@@ -91,7 +91,7 @@ __device__ inline Accumulator load_up_to_eight(const T* from, int count) {
 }
 
 template <class T>
-__device__ inline void store_up_to_eight(T* to, int count, const Accumulator& eight) {
+__device__ inline void store_vec8(T* to, int count, const Accumulator& eight) {
   if (count >= 8) {
     const Fragment x = round_to<T>(eight);
     *reinterpret_cast<uint4*>(to) = {x.pairs[0], x.pairs[1], x.pairs[2], x.pairs[3]};
@@ -105,20 +105,21 @@ __device__ inline void store_up_to_eight(T* to, int count, const Accumulator& ei
   }
 }
 
-/// Four floats of each lane: the unit in which a warp parks registers for another block to take up.
-struct ParkedQuad {
+/// Four floats of each lane, in the workspace: a partial result that another block reads back into
+/// the same registers.
+struct StoredQuad {
   float4 lanes[kWarpThreads];
 
   __device__ void store(float4 x) { lanes[lane_index()] = x; }
   [[nodiscard]] __device__ float4 load() const { return lanes[lane_index()]; }
 };
 
-struct ParkedBlock {
-  ParkedQuad halves[2];
+struct StoredAccumulator {
+  StoredQuad halves[2];
 
-  __device__ void store(const Accumulator& block) {
-    halves[0].store({block.x[0], block.x[1], block.x[2], block.x[3]});
-    halves[1].store({block.x[4], block.x[5], block.x[6], block.x[7]});
+  __device__ void store(const Accumulator& frag) {
+    halves[0].store({frag.x[0], frag.x[1], frag.x[2], frag.x[3]});
+    halves[1].store({frag.x[4], frag.x[5], frag.x[6], frag.x[7]});
   }
   [[nodiscard]] __device__ Accumulator load() const {
     const float4 a = halves[0].load();
@@ -127,4 +128,4 @@ struct ParkedBlock {
   }
 };
 
-}  // namespace longwave::device
+}  // namespace longwave

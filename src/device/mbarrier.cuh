@@ -3,10 +3,9 @@
 #include <cstdint>
 #include <cuda/ptx>
 
-namespace longwave::device {
+namespace longwave {
 
-/// An mbarrier.
-struct Barrier {
+struct MBarrier {
   std::uint64_t state;
 
   __device__ void init(std::uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
@@ -23,14 +22,6 @@ struct Barrier {
     }
   }
 
-#ifdef LONGWAVE_SM90
-  /// Arrives, and holds the phase open until TMA has delivered `bytes`.
-  __device__ void arrive_and_expect(std::uint32_t bytes) {
-    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
-                                         cuda::ptx::space_shared, &state, bytes);
-  }
-#endif
-
  private:
   __device__ bool has_passed(std::uint32_t parity) {
 #if __CUDA_ARCH__ >= 900
@@ -43,10 +34,10 @@ struct Barrier {
 
 /// One phase of a barrier, for a part of a kernel that need not count them.
 struct Phase {
-  Barrier& barrier;
+  MBarrier& barrier;
   unsigned number;
 
   __device__ void wait() const { barrier.wait(number % 2); }
 };
 
-}  // namespace longwave::device
+}  // namespace longwave

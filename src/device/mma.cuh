@@ -1,17 +1,17 @@
-// Products of one warp's fragments, and their loads from shared memory.
+// mma.sync on one warp's fragments, and ldmatrix and stmatrix.
 #pragma once
 
 #include "device/fragment.cuh"
 #include "device/tile.cuh"
 
-namespace longwave::device {
+namespace longwave {
 
-/// The right operand of a product, with its registers in the order in which mma.sync takes them.
-struct RightFragment {
+/// The B operand of an MMA, with its registers in the order in which mma.sync takes them.
+struct FragmentB {
   Pair pairs[4];
 };
 
-/// Loads the four 8 x 8 quarters of a block, down its columns or across its rows first.
+/// Loads the four 8 x 8 quarters of a fragment, down its columns or across its rows first.
 template <class Result, bool Transpose, bool DownFirst, class AnyTile>
 __device__ inline Result load_quarters(const AnyTile& tile, int row, int column) {
   const int lane = lane_index();
@@ -33,40 +33,40 @@ __device__ inline Result load_quarters(const AnyTile& tile, int row, int column)
   return f;
 }
 
-/// The 16 x 16 block of `tile` that starts at (row, column).
+/// The 16 x 16 fragment of `tile` that starts at (row, column).
 template <class AnyTile>
-__device__ inline Fragment load_block(const AnyTile& tile, int row, int column) {
+__device__ inline Fragment load_fragment(const AnyTile& tile, int row, int column) {
   return load_quarters<Fragment, false, true>(tile, row, column);
 }
 
-/// The blocks of the 16 rows from `row` on.
-template <int Blocks, class AnyTile>
-__device__ inline void load_blocks(Fragment (&blocks)[Blocks], const AnyTile& tile, int row) {
+/// The fragments of the 16 rows from `row` on.
+template <int Frags, class AnyTile>
+__device__ inline void load_fragments(Fragment (&frags)[Frags], const AnyTile& tile, int row) {
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
-    blocks[i] = load_block(tile, row, kBlock * i);
+  for (int i = 0; i < Frags; ++i) {
+    frags[i] = load_fragment(tile, row, kFrag * i);
   }
 }
 
-/// The transpose of a block.
+/// The transpose of a fragment.
 template <class AnyTile>
 __device__ inline Fragment load_transposed(const AnyTile& tile, int row, int column) {
   return load_quarters<Fragment, true, false>(tile, row, column);
 }
 
-/// A block and its transpose, as right operands.
+/// A fragment and its transpose, as B operands.
 template <class AnyTile>
-__device__ inline RightFragment load_right(const AnyTile& tile, int row, int column) {
-  return load_quarters<RightFragment, true, true>(tile, row, column);
+__device__ inline FragmentB load_b(const AnyTile& tile, int row, int column) {
+  return load_quarters<FragmentB, true, true>(tile, row, column);
 }
 
 template <class AnyTile>
-__device__ inline RightFragment load_right_transposed(const AnyTile& tile, int row, int column) {
-  return load_quarters<RightFragment, false, false>(tile, row, column);
+__device__ inline FragmentB load_b_transposed(const AnyTile& tile, int row, int column) {
+  return load_quarters<FragmentB, false, false>(tile, row, column);
 }
 
 template <class AnyTile>
-__device__ inline void store_block(AnyTile& tile, int row, int column, const Fragment& f) {
+__device__ inline void store_fragment(AnyTile& tile, int row, int column, const Fragment& f) {
   const int lane = lane_index();
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(f.pairs[0]),
@@ -85,25 +85,25 @@ __device__ inline void store_block(AnyTile& tile, int row, int column, const Fra
 #endif
 }
 
-__device__ inline Fragment transposed(const Fragment& block) {
+__device__ inline Fragment transposed(const Fragment& frag) {
   Fragment result;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
                  : "=r"(result.pairs[i % 2 * 2 + i / 2])
-                 : "r"(block.pairs[i]));
+                 : "r"(frag.pairs[i]));
   }
   return result;
 }
 
 /// Writes eight elements to an address of a tile.
-__device__ inline void store_eight(std::uint32_t address, const Pair (&pairs)[4]) {
+__device__ inline void store_shared_128(std::uint32_t address, const Pair (&pairs)[4]) {
   asm volatile("st.shared.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]), "r"(pairs[1]),
                "r"(pairs[2]), "r"(pairs[3]), "r"(address)
                : "memory");
 }
 
-__device__ inline uint4 load_eight(std::uint32_t address) {
+__device__ inline uint4 load_shared_128(std::uint32_t address) {
   uint4 eight;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(eight.x), "=r"(eight.y), "=r"(eight.z), "=r"(eight.w)
@@ -112,14 +112,14 @@ __device__ inline uint4 load_eight(std::uint32_t address) {
   return eight;
 }
 
-/// Eight columns of a product: sums += a b, where the lane holds rows (c, c + 1) and (c + 8, c + 9)
+/// One m16n8k16: acc += a b, where the lane holds rows (c, c + 1) and (c + 8, c + 9)
 /// of column r of b.
 template <class T>
-__device__ inline void mma_half(float* sums, const Fragment& a, Pair b_top, Pair b_bottom) {
+__device__ inline void mma_half(float* acc, const Fragment& a, Pair b_top, Pair b_bottom) {
 #define LONGWAVE_MMA(type)                                                              \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                          \
       : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b_top), \
         "r"(b_bottom))
   if constexpr (kIsFloat16<T>) {
@@ -130,11 +130,11 @@ __device__ inline void mma_half(float* sums, const Fragment& a, Pair b_top, Pair
 #undef LONGWAVE_MMA
 }
 
-/// sums += a b
+/// acc += a b
 template <class T>
-__device__ inline void mma(Accumulator& sums, const Fragment& a, const RightFragment& b) {
-  mma_half<T>(sums.x, a, b.pairs[0], b.pairs[1]);
-  mma_half<T>(sums.x + 4, a, b.pairs[2], b.pairs[3]);
+__device__ inline void mma(Accumulator& acc, const Fragment& a, const FragmentB& b) {
+  mma_half<T>(acc.x, a, b.pairs[0], b.pairs[1]);
+  mma_half<T>(acc.x + 4, a, b.pairs[2], b.pairs[3]);
 }
 
-}  // namespace longwave::device
+}  // namespace longwave

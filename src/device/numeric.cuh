@@ -10,7 +10,7 @@
 
 #include "longwave/tensor.h"
 
-namespace longwave::device {
+namespace longwave {
 
 using BFloat16 = __nv_bfloat16;
 using Float16 = __half;
@@ -121,13 +121,13 @@ __device__ inline float fast_rsqrt(float x) {
 
 /// The power of two that brings a positive `magnitude` to between 2^Exponent and twice that.
 template <int Exponent>
-__device__ inline float fit(float magnitude) {
+__device__ inline float pow2_scale(float magnitude) {
   const int exponent = min(max(__float_as_int(magnitude) >> 23, 127 - 100), 127 + 100);
   return __int_as_float((2 * 127 + Exponent - exponent) << 23);
 }
 
 /// The reciprocal of a power of two.
-__device__ inline float unfit(float power) {
+__device__ inline float pow2_inverse(float power) {
   return __int_as_float((254 << 23) - __float_as_int(power));
 }
 
@@ -161,4 +161,4 @@ __device__ inline float warp_max(float magnitude) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(magnitude)));
 }
 
-}  // namespace longwave::device
+}  // namespace longwave

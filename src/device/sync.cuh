@@ -1,7 +1,7 @@
-// Waiting for some of a block's warps, and for the kernel ahead in the stream.
+// Named barriers, and programmatic dependent launch (PDL).
 #pragma once
 
-namespace longwave::device {
+namespace longwave {
 
 /// A hardware barrier for `threads` threads, in whole warps. Number 0 is __syncthreads's.
 struct NamedBarrier {
@@ -16,8 +16,8 @@ struct NamedBarrier {
   }
 };
 
-/// A barrier that roles come to from different places, which __syncthreads and bar.sync forbid.
-struct Meeting {
+/// A named barrier that warps may reach at different instructions, which bar.sync forbids.
+struct UnalignedNamedBarrier {
   int number;
   int threads;
 
@@ -29,18 +29,18 @@ struct Meeting {
   }
 };
 
-/// Lets a following launch with `overlaps_previous` begin its set-up.
-__device__ inline void release_next_kernel() {
+/// Lets the next kernel begin its prologue, if it is launched with `LaunchShape::pdl`.
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 /// Returns when the kernel ahead has ended and its writes are visible.
-__device__ inline void wait_for_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-}  // namespace longwave::device
+}  // namespace longwave

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace longwave::device {
+namespace longwave {
 
 __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
@@ -16,8 +16,8 @@ __device__ inline Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
 }
 
-/// A row-major matrix cut into panels of at most 64 columns. Within a panel the 16-byte pieces of
-/// each row are permuted as TMA and wgmma expect, which also keeps ldmatrix free of bank conflicts.
+/// A row-major matrix cut into panels of at most 64 columns. Within a panel the 16-byte vectors of
+/// each row are swizzled as TMA and wgmma expect, which also keeps ldmatrix free of bank conflicts.
 template <class T, int Rows, int Columns>
 struct alignas(16 * (Columns < 64 ? Columns : 64)) Tile {
   static constexpr int kPanelColumns = Columns < 64 ? Columns : 64;
@@ -31,19 +31,19 @@ struct alignas(16 * (Columns < 64 ? Columns : 64)) Tile {
     return shared_address(this) + offset(row, column);
   }
 
-  /// The same, at (row, column) within the 16 x 16 block that starts at (top, left). The first pair
-  /// depends on the lane alone, so its part of the address is computed once for all blocks.
+  /// The same, at (row, column) within the 16 x 16 fragment that starts at (top, left). The first
+  /// pair depends on the lane alone, so its part of the address is computed once for all fragments.
   [[nodiscard]] __device__ std::uint32_t address(unsigned top, unsigned left, unsigned row,
                                                  unsigned column) const {
-    const unsigned block = (left / kPanelColumns * Rows + top) * kPanelColumns * 2;
-    return shared_address(this) + block + (offset(row, column) ^ (left % kPanelColumns * 2));
+    const unsigned fragment = (left / kPanelColumns * Rows + top) * kPanelColumns * 2;
+    return shared_address(this) + fragment + (offset(row, column) ^ (left % kPanelColumns * 2));
   }
 
  private:
   __device__ static unsigned offset(unsigned row, unsigned column) {
-    constexpr unsigned kPieces = kPanelColumns / 8;
-    const unsigned piece = (column / 8 % kPieces) ^ (row / (8 / kPieces) % kPieces);
-    return ((column / kPanelColumns * Rows + row) * kPieces + piece) * 16;
+    constexpr unsigned kVectors = kPanelColumns / 8;
+    const unsigned vector = (column / 8 % kVectors) ^ (row / (8 / kVectors) % kVectors);
+    return ((column / kPanelColumns * Rows + row) * kVectors + vector) * 16;
   }
 };
 
@@ -56,4 +56,4 @@ struct TileOrigin {
   int column = 0;
 };
 
-}  // namespace longwave::device
+}  // namespace longwave

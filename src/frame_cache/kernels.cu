@@ -14,8 +14,6 @@
 namespace longwave::video {
 namespace {
 
-using namespace device;
-
 using Piece = uint4;
 constexpr int kPieceElements = sizeof(Piece) / sizeof(std::uint16_t);
 constexpr int kThreads = 256;

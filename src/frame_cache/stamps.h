@@ -12,19 +12,19 @@ namespace longwave::video {
 inline constexpr std::int32_t kSpoiltCount = -1;
 
 struct FrameCheck {
-  device::Strided table;
-  device::Strided counts;
-  device::Strided stamps;
-  device::Strided current_stamps;
-  device::MutableStrided checked_counts;
+  Strided table;
+  Strided counts;
+  Strided stamps;
+  Strided current_stamps;
+  MutableStrided checked_counts;
   std::int64_t capacity;
 
   static FrameCheck of(const FrameCheckArgs& args) {
-    return {.table = device::Strided(args.frame_table),
-            .counts = device::Strided(args.cache_frames),
-            .stamps = device::Strided(args.stamps),
-            .current_stamps = device::Strided(args.current_stamps),
-            .checked_counts = device::MutableStrided(args.checked_frames),
+    return {.table = Strided(args.frame_table),
+            .counts = Strided(args.cache_frames),
+            .stamps = Strided(args.stamps),
+            .current_stamps = Strided(args.current_stamps),
+            .checked_counts = MutableStrided(args.checked_frames),
             .capacity = args.frame_table.shape[1]};
   }
 

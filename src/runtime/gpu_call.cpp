@@ -37,14 +37,15 @@ DeviceInfo query_device(int device) {
                              device, " has ", major, ".x"));
   }
   return {.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device),
-          .backend = major == 9 && !settings().portable ? Backend::kSm90 : Backend::kPortable};
+          .use_sm90 = major == 9 && !settings().portable};
 }
 
 /// Lets `kernel` ask for the back end's shared memory, and no more even where the GPU has more.
-cudaFuncAttributes prepare_kernel(const void* kernel, Backend backend) {
+cudaFuncAttributes prepare_kernel(const void* kernel, bool use_sm90) {
   cudaFuncAttributes attributes{};
   check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  const auto limit = static_cast<int>(shared_limit(backend) - attributes.sharedSizeBytes);
+  const auto limit = static_cast<int>((use_sm90 ? Sm90::kSharedLimit : Sm80::kSharedLimit) -
+                                      attributes.sharedSizeBytes);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
              "raise a kernel's shared memory limit");
   return attributes;
@@ -123,19 +124,20 @@ void GpuCall::launch_untyped(const void* kernel, const LaunchShape& shape, const
   if (measuring_) {
     return;
   }
-  const int ptx_version = memoised(
-      std::pair(kernel, device_), [&] { return prepare_kernel(kernel, info_.backend).ptxVersion; });
+  const int ptx_version = memoised(std::pair(kernel, device_), [&] {
+    return prepare_kernel(kernel, info_.use_sm90).ptxVersion;
+  });
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
   // What the kernel was compiled for decides, not the GPU: code from older PTX does not wait.
-  if (shape.overlaps_previous && ptx_version >= 90) {
+  if (shape.pdl && ptx_version >= 90) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.paired && shape.grid.x % 2 == 0) {
+  if (shape.cluster_size > 1 && shape.grid.x % shape.cluster_size == 0) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {2, 1, 1};
+    attributes[count++].val.clusterDim = {shape.cluster_size, 1, 1};
   }
 
   const cudaLaunchConfig_t config{.gridDim = shape.grid,

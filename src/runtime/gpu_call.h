@@ -15,20 +15,18 @@ namespace longwave {
 
 struct DeviceInfo {
   int multiprocessors;
-  Backend backend;  ///< kSm90 on a Hopper GPU, unless LONGWAVE_BACKEND=portable
+  bool use_sm90;  ///< on a Hopper GPU, unless LONGWAVE_BACKEND=portable
 };
 
 struct LaunchShape {
   dim3 grid;
   int threads;
   std::size_t shared_bytes = 0;
-  /// The kernel may start before the one ahead of it ends, and calls `wait_for_previous_kernel()`
-  /// before it reads that one's results. Ignored before Hopper.
-  bool overlaps_previous = false;
-  /// Blocks go in pairs to the two multiprocessors that share an instruction cache, so that a
-  /// kernel running beside this one cannot evict its loops. Hopper only; ignored if the grid is
-  /// odd.
-  bool paired = false;
+  /// Programmatic dependent launch (PDL): the kernel may start before the one ahead of it ends, and
+  /// calls `pdl_wait()` before it reads that one's results. Ignored before Hopper.
+  bool pdl = false;
+  /// Of the thread block clusters. Hopper only; ignored unless it divides the grid.
+  unsigned cluster_size = 1;
 };
 
 /// One operator call on a GPU: its device, its workspace and its launches.

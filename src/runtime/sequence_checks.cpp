@@ -9,9 +9,7 @@
 namespace longwave {
 
 std::int64_t check_sequences(const TensorView& q, const std::optional<TensorView>& cu_seqlens) {
-  // Back ends count tokens and sequences in 32 bits.
-  constexpr std::int64_t kMostCounted = std::int64_t{1} << 30;
-  if (q.shape[0] > kMostCounted || q.shape[1] > kMostCounted) {
+  if (q.shape[0] > kMaxTokens || q.shape[1] > kMaxTokens) {
     reject("q", "B and T of at most 2^30", concat(q.shape[0], " and ", q.shape[1]));
   }
   if (!cu_seqlens) {
@@ -19,7 +17,7 @@ std::int64_t check_sequences(const TensorView& q, const std::optional<TensorView
   }
   Argument("cu_seqlens", *cu_seqlens)
       .has_shape("(N + 1)", {kAny})
-      .has_width("N + 1", 1, kMostCounted)
+      .has_width("N + 1", 1, kMaxTokens)
       .is_integer()
       .is_on_device_of(Argument("q", q));
   if (q.shape[0] != 1) {
@@ -38,7 +36,7 @@ void check_state_indices(const TensorView& q, const TensorView& state_indices) {
 std::int64_t check_cu_seqlens_values(const TensorView& cu_seqlens, std::int64_t tokens,
                                      const Context& context) {
   const HostCopy copy(cu_seqlens, context);
-  const device::Indices bounds(copy.view());
+  const Indices bounds(copy.view());
   if (bounds[0] != 0) {
     reject("cu_seqlens[0]", "0", bounds[0]);
   }
@@ -54,7 +52,7 @@ std::int64_t check_cu_seqlens_values(const TensorView& cu_seqlens, std::int64_t 
 void check_state_index_values(const TensorView& state_indices, std::int64_t slots,
                               const Context& context) {
   const HostCopy copy(state_indices, context);
-  const device::Indices indices(copy.view());
+  const Indices indices(copy.view());
   std::unordered_set<std::int64_t> taken;
   for (std::int64_t b = 0; b < state_indices.shape[0]; ++b) {
     const std::int64_t slot = indices[b];

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <string>
 
+#include "common/sequences.h"
 #include "longwave/errors.h"
 
 namespace longwave {
@@ -74,18 +75,16 @@ CUtensorMap make_tile_map(const TensorView& view, int tile_tokens) {
   return map;
 }
 
-CUtensorMap make_window_map(const TensorView& view, int tile_tokens) {
-  // Overlapping windows: number n holds the kWindowTokens tokens just before token n. A tile that
+CUtensorMap make_varlen_map(const TensorView& view, int tile_tokens) {
+  // Overlapping windows: number n holds the kMaxTokens tokens just before token n. A tile that
   // starts late in a window runs over its end, and is cut off there. A window starts before the
   // tensor, but a map's address must be valid, so an outer axis steps back by wrapping around 2^64.
-  constexpr std::int64_t kWrappingStride =
-      (std::int64_t{1} << 33);  // elements; times kWindowTokens
-  static_assert(kWindowTokens == 1 << 30);
+  constexpr std::int64_t kWrappingStride = (std::int64_t{1} << 33);  // elements; times kMaxTokens
+  static_assert(kMaxTokens == 1 << 30);
   const std::int64_t stride = view.shape[1] > 1 ? view.strides[1] : 8;
   TensorView windows = view;
   windows.rank = 5;
-  windows.shape = {kWindowTokens + 1, view.shape[1] + 1, kWindowTokens, view.shape[2],
-                   view.shape[3]};
+  windows.shape = {kMaxTokens + 1, view.shape[1] + 1, kMaxTokens, view.shape[2], view.shape[3]};
   windows.strides = {kWrappingStride - stride, stride, stride, view.strides[2], 1};
   CUtensorMap map = make_tile_map(windows, tile_tokens);
   mend_small_map(map);  // the driver overrates the size of such a tensor

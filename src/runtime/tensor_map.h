@@ -11,10 +11,8 @@ namespace longwave {
 /// GpuCall::aligned_input makes it, and not empty.
 CUtensorMap make_tile_map(const TensorView& view, int tile_tokens);
 
-inline constexpr int kWindowTokens = 1 << 30;
-
-/// The same for a batch of one, but each move chooses how many of the tile's tokens exist (see
-/// `device::window`): the others are read as zeros and not written, as if past the tensor's end.
-CUtensorMap make_window_map(const TensorView& view, int tile_tokens);
+/// The same for a varlen batch, but each copy chooses how many of the tile's tokens exist (see
+/// `varlen_origin`): the others are read as zeros and not written, as if past the tensor's end.
+CUtensorMap make_varlen_map(const TensorView& view, int tile_tokens);
 
 }  // namespace longwave

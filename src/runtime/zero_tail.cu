@@ -13,10 +13,10 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int kPieceBytes = sizeof(uint4);
+constexpr int kVectorBytes = sizeof(uint4);
 
 struct ZeroParams {
-  device::Sequences sequences;
+  Sequences sequences;
   std::byte* data;
   std::int64_t token_bytes;  ///< from one token to the next
   std::int64_t head_bytes;
@@ -25,19 +25,19 @@ struct ZeroParams {
 };
 
 __global__ void __launch_bounds__(kThreads) zero_tail(const ZeroParams params) {
-  const device::Sequences& sequences = params.sequences;
+  const Sequences& sequences = params.sequences;
   const auto first =
       std::clamp<std::int64_t>(sequences.bounds[sequences.count], 0, sequences.tokens);
-  const int pieces_per_row = device::ceil_div(params.row_bytes, kPieceBytes);
-  const std::int64_t pieces = (sequences.tokens - first) * params.heads * pieces_per_row;
+  const int vectors_per_row = ceil_div(params.row_bytes, kVectorBytes);
+  const std::int64_t vectors = (sequences.tokens - first) * params.heads * vectors_per_row;
 
-  for (std::int64_t piece = blockIdx.x * kThreads + threadIdx.x; piece < pieces;
-       piece += gridDim.x * kThreads) {
-    const std::int64_t index = piece / pieces_per_row;
+  for (std::int64_t vector = blockIdx.x * kThreads + threadIdx.x; vector < vectors;
+       vector += gridDim.x * kThreads) {
+    const std::int64_t index = vector / vectors_per_row;
     std::byte* row = params.data + (first + index / params.heads) * params.token_bytes +
                      index % params.heads * params.head_bytes;
-    const int offset = static_cast<int>(piece % pieces_per_row) * kPieceBytes;
-    if (offset + kPieceBytes <= params.row_bytes) {
+    const int offset = static_cast<int>(vector % vectors_per_row) * kVectorBytes;
+    if (offset + kVectorBytes <= params.row_bytes) {
       *reinterpret_cast<uint4*>(row + offset) = {};
     } else {
       for (int i = offset; i < params.row_bytes; ++i) {

@@ -27,7 +27,7 @@ void align_and_launch(Args& args, GpuCall& call) {
   as_pools(args.k_cache);
   as_pools(args.v_cache);
   call.align(args.q, args.k_new, args.v_new, args.k_cache, args.v_cache, args.o);
-  with_backend(call.device().backend, [&]<Backend B> { launch<B>(args, call); });
+  with_arch(call.device().use_sm90, [&]<class Arch> { launch<Arch>(args, call); });
 }
 
 }  // namespace

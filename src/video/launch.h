@@ -11,10 +11,10 @@ class GpuCall;
 // pool or one for each request.
 namespace longwave::video {
 
-template <Backend>
+template <class Arch>
 void launch(const VideoAttentionArgs& args, GpuCall& call);
 
-template <Backend>
+template <class Arch>
 void launch(const VideoAttentionBackwardArgs& args, GpuCall& call);
 
 }  // namespace longwave::video

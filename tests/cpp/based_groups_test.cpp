@@ -17,8 +17,8 @@ void expect_numbered_once(const SummedGroups& groups) {
   std::set<std::pair<int, int>> found;
   std::vector<int> summaries(groups.summaries());
   for (int number = 0; number < groups.numbers(); ++number) {
-    const device::Group group = groups[number];
-    const device::Span span = groups.sequences[group.sequence];
+    const Group group = groups[number];
+    const Span span = groups.sequences[group.sequence];
     if (group.index < groups.count(span.length)) {
       ASSERT_TRUE(found.emplace(group.sequence, group.index).second);
       ASSERT_EQ(groups.first_number(group.sequence) + group.index * groups.number_step(), number);
@@ -37,7 +37,7 @@ void expect_numbered_once(const SummedGroups& groups) {
 TEST(BasedGroups, OfDenseRowsAreNumberedOnce) {
   for (const int tokens : {1, 128, 129, 1000}) {
     const auto v = TensorView::dense(nullptr, DType::kBFloat16, kCpu, {3, tokens});
-    expect_numbered_once({{device::Sequences(v, std::nullopt), 128}});
+    expect_numbered_once({{Sequences(v, std::nullopt), 128}});
   }
 }
 
@@ -52,7 +52,7 @@ TEST(BasedGroups, OfPackedSequencesAreNumberedOnce) {
     std::ranges::sort(bounds);
     const auto cu_seqlens =
         TensorView::dense(bounds.data(), DType::kInt32, kCpu, {std::ssize(bounds)});
-    expect_numbered_once({{device::Sequences(v, cu_seqlens), 1 + trial % 12}});
+    expect_numbered_once({{Sequences(v, cu_seqlens), 1 + trial % 12}});
   }
 }
 
@@ -65,7 +65,7 @@ TEST(BasedGroups, KeepTheirSummariesWithinTheLimitAtAnyLength) {
   for (std::int64_t length = 1; length < 1'000'000'000; length *= 9) {
     for (const int scans : {1, 12, 100, 1000}) {
       const int tokens = choose_group_tokens(scans, length, {2, 3}, 132, 682);
-      EXPECT_LE((device::ceil_div(length, tokens) - 1) * scans * 2, 682);
+      EXPECT_LE((ceil_div(length, tokens) - 1) * scans * 2, 682);
     }
   }
 }

@@ -13,17 +13,16 @@ namespace {
 
 Segments packed_segments(const std::vector<int>& bounds, int tokens, int spacing) {
   const auto entries = static_cast<std::int64_t>(bounds.size());
-  const device::Sequences sequences(
-      TensorView::dense(nullptr, DType::kBFloat16, kCpu, {1, tokens}),
-      TensorView::dense(bounds.data(), DType::kInt32, kCpu, {entries}));
-  return {sequences, spacing, device::ceil_div(tokens, spacing) - 1};
+  const Sequences sequences(TensorView::dense(nullptr, DType::kBFloat16, kCpu, {1, tokens}),
+                            TensorView::dense(bounds.data(), DType::kInt32, kCpu, {entries}));
+  return {sequences, spacing, ceil_div(tokens, spacing) - 1};
 }
 
 /// Follows each sequence from its first segment, through the cuts, to the one that ends it.
 void expect_chains(const Segments& segments) {
   int visited = 0;
   for (int sequence = 0; sequence < segments.sequences.count; ++sequence) {
-    const device::Span whole = segments.sequences[sequence];
+    const Span whole = segments.sequences[sequence];
     Segment segment = segments[segments.cuts() + sequence];
     ASSERT_EQ(segment.from_cut, -1);
     int token = whole.first;
@@ -54,9 +53,9 @@ void expect_chains(const Segments& segments) {
 
 TEST(CombaSegments, ChainThroughDenseRows) {
   for (const int tokens : {1, 64, 128, 129, 1000}) {
-    const device::Sequences rows(TensorView::dense(nullptr, DType::kBFloat16, kCpu, {3, tokens}),
-                                 std::nullopt);
-    expect_chains({rows, 128, device::ceil_div(tokens, 128) - 1});
+    const Sequences rows(TensorView::dense(nullptr, DType::kBFloat16, kCpu, {3, tokens}),
+                         std::nullopt);
+    expect_chains({rows, 128, ceil_div(tokens, 128) - 1});
   }
 }
 
@@ -118,7 +117,7 @@ TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {
   for (std::int64_t chunks = 1; chunks < 10'000'000; chunks *= 7) {
     for (const int heads : {1, 5, 40}) {
       const Plan plan = make_plan({heads, chunks, 256, 512, 132});
-      EXPECT_LE(heads * device::ceil_div(chunks, plan.segment_chunks), 132);
+      EXPECT_LE(heads * ceil_div(chunks, plan.segment_chunks), 132);
     }
   }
 }

@@ -14,7 +14,7 @@ class Attend {
   /// The warp takes the chunk's rows from `top` on.
   __device__ Attend(const Params& params, const OwnRows<T>& own, const Summands<T>& chunk,
                     const LastColumn<T>& ones, int top)
-      : params_(params), chunk_(chunk), ones_(ones), top_(top), x_{load_block(own.keys, 0, 0)} {
+      : params_(params), chunk_(chunk), ones_(ones), top_(top), x_{load_fragment(own.keys, 0, 0)} {
     if constexpr (kIsFloat16<T>) {
       fit_to_range();
     }
@@ -22,15 +22,15 @@ class Attend {
 
   /// Adds the 64 tokens from `token` on; of the rows' own, each row takes those up to itself.
   __device__ void add_span(int token) {
-    Accumulator dots[kSpanBlocks];
-    start_abt<Sums::kReplace>(dots, x_, chunk_.keys, token);
+    Accumulator dots[kSpanFrags];
+    gemm_abt<Acc::kZeroInit>(Arch{}, dots, x_, chunk_.keys, token);
     const RowValues linear = unit_ * params_.scale;
     const RowValues quadratic = linear * (params_.scale / 2);
-    wait_for_products<0>(dots);
-    Fragment weights[kSpanBlocks];
+    gemm_wait<0>(Arch{}, dots);
+    Fragment weights[kSpanFrags];
 #pragma unroll
-    for (int j = 0; j < kSpanBlocks; ++j) {
-      const int first = token + kBlock * j;
+    for (int j = 0; j < kSpanFrags; ++j) {
+      const int first = token + kFrag * j;
       const auto token_weights =
           Backwards ? ColumnValues::load(chunk_.factors.weights + first) : ColumnValues{1, 1, 1, 1};
       weights[j] = round_to<T>(generate([&](int e) {
@@ -44,7 +44,7 @@ class Attend {
 
   /// Adds all tokens before the chunk. Comes after `add_span`.
   __device__ void add_history(const RoundedMoments<T>& moments, const Phase& published) {
-    Fragment features[kFeatureBlocks];
+    Fragment features[kFeatureFrags];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const Pair one = pack<T>(one_.x[row], one_.x[row]);
@@ -60,7 +60,7 @@ class Attend {
                         __funnelshift_r(x[shift - 2].high, x[shift].high, 16)};
       }
 #pragma unroll
-      for (int block = 0; block < kFeatureBlocks; ++block) {
+      for (int block = 0; block < kFeatureFrags; ++block) {
         const Features f = features_of<T, true>({x[0], one}, {x[block / 2], one}, block / 2);
         const Dimensions chosen = block % 2 == 0 ? f.near : f.far;
         features[block].pairs[row] = chosen.low;
@@ -70,14 +70,14 @@ class Attend {
     published.wait();
     if constexpr (kIsFloat16<T>) {
       finish();
-      adopt_units({unfit(moments.unit.x), unfit(moments.unit.y)});
+      adopt_units({pow2_inverse(moments.unit.x), pow2_inverse(moments.unit.y)});
     }
     add(features, moments.values, moments.rounded_totals, 0);
     finish();
   }
 
   /// Returns when the chunk and the moments have been read.
-  __device__ void finish() { wait_for_products<0>(sums_); }
+  __device__ void finish() { gemm_wait<0>(Arch{}, sums_); }
 
   /// `staging` turns fragments into whole lines.
   __device__ void store(const Work<T, Backwards>& work, int chunk, OwnRows<T>& staging) {
@@ -93,7 +93,7 @@ class Attend {
           column_of(0) == 0) {
         *params_.denominators.template at<float>(
             work.span.batch, work.first_token(chunk) + top_ + row_of(e), work.head) =
-            denominator * unfit(unit_[e]);
+            denominator * pow2_inverse(unit_[e]);
       }
     }
     scale(sums_.values, factor);
@@ -106,21 +106,22 @@ class Attend {
  private:
   template <int Steps, int Rows>
   __device__ void add(Fragment (&weights)[Steps], const Tile<T, Rows, kSlice>& values,
-                      const ExtraColumn<T, Rows>& last_column, int row) {
+                      const ExtraColumn<Arch, T, Rows>& last_column, int row) {
     if constexpr (Backwards) {
-      start_ab<Sums::kAdd>(sums_.values, weights, values, row);
+      gemm_ab<Acc::kAdd>(Arch{}, sums_.values, weights, values, row);
     } else {
-      start_ab(sums_, weights, values, last_column, row);
+      gemm_ab(Arch{}, sums_, weights, values, last_column, row);
     }
   }
 
   /// Scales the sums as the products with moments that are too large by `excess` will be.
   __device__ void adopt_units(float2 excess) {
     const RowValues squares{one_.x[0] * one_.x[0], one_.x[1] * one_.x[1]};
-    const RowValues ratio{squares.x[0] * unfit(unit_.x[0]), squares.x[1] * unfit(unit_.x[1])};
+    const RowValues ratio{squares.x[0] * pow2_inverse(unit_.x[0]),
+                          squares.x[1] * pow2_inverse(unit_.x[1])};
     scale_rows(sums_, ratio * excess.x, ratio * excess.y);
     unit_ = squares * excess.x;
-    totals_to_values_ = excess.x * unfit(excess.y);
+    totals_to_values_ = excess.x * pow2_inverse(excess.y);
   }
 
   __device__ void fit_to_range() {
@@ -132,7 +133,7 @@ class Attend {
       const float largest_own = row_max(larger_half(larger_magnitudes(x.low, x.high)));
       const float root_of_bound = 1 + fabsf(params_.scale) * kKeyDim * largest_own * largest_key;
       one_.x[row] = fit_vector(largest_own);
-      unit_.x[row] = fit<14>(root_of_bound * root_of_bound);
+      unit_.x[row] = pow2_scale<14>(root_of_bound * root_of_bound);
     }
   }
 
@@ -141,7 +142,7 @@ class Attend {
   const LastColumn<T>& ones_;
   int top_;
   Fragment x_[1];
-  ExtendedSums sums_ = {};
+  ExtendedAccumulator sums_ = {};
   RowValues one_{1, 1};
   /// Weights and sums are too large by this power of two, which keeps fp16 weights in range.
   RowValues unit_{1, 1};

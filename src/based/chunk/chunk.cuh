@@ -9,11 +9,11 @@ namespace longwave::based {
 
 /// The value columns of one block.
 inline constexpr int kSlice = 64;
-inline constexpr int kSliceBlocks = kSlice / kBlock;
+inline constexpr int kSliceFrags = kSlice / kFrag;
 
 /// The tokens of a chunk that one warpgroup answers, or meets at a time.
 inline constexpr int kSpan = kWarpgroupRows;
-inline constexpr int kSpanBlocks = kSpan / kBlock;
+inline constexpr int kSpanFrags = kSpan / kFrag;
 
 /// The gradient of a token's numerator and denominator is weight * (d_o, offset).
 struct alignas(16) TokenFactors {
@@ -36,7 +36,7 @@ struct Summands {
       Pair top = 0;
 #pragma unroll
       for (int row = 0; row < kChunk; row += Threads / 2) {
-        const uint4 eight = load_eight(keys.address(row + thread / 2, thread % 2 * 8));
+        const uint4 eight = load_shared_128(keys.address(row + thread / 2, thread % 2 * 8));
         top = larger_magnitudes(top, larger_magnitudes(larger_magnitudes(eight.x, eight.y),
                                                        larger_magnitudes(eight.z, eight.w)));
       }
@@ -53,37 +53,37 @@ struct Summands {
 
 /// The last of a chunk's extended values: ones, or backwards the offsets.
 template <class T>
-using LastColumn = ExtraColumn<T, kChunk>;
+using LastColumn = ExtraColumn<Arch, T, kChunk>;
 
 /// The 16 rows that a warp answers.
 template <class T>
 struct OwnRows {
-  Tile<T, kBlock, kSlice> values;  ///< loaded to differentiate, and otherwise on their way out
-  Tile<T, kBlock, kKeyDim> keys;
+  Tile<T, kFrag, kSlice> values;  ///< loaded to differentiate, and otherwise on their way out
+  Tile<T, kFrag, kKeyDim> keys;
 };
 
 /// The moments of all earlier tokens, times their coefficients, rounded for the tensor cores.
 template <class T>
 struct RoundedMoments {
   Tile<T, kFeatures, kSlice> values;
-  ExtraColumn<T, kFeatures> rounded_totals;  ///< for outputs
-  float totals[kFeatures];                   ///< for gradients
+  ExtraColumn<Arch, T, kFeatures> rounded_totals;  ///< for outputs
+  float totals[kFeatures];                         ///< for gradients
   /// fp16 only, for values and totals: each warp's bound on them, and what undoes their scaling.
   alignas(16) float bounds[2][kWarpgroupWarps];
   float2 unit;
 };
 
 /// Zeroes the weights of a span's tokens that come after the row; the warp's rows start at `top`.
-__device__ inline void hide_later(Fragment (&weights)[kSpanBlocks], int top) {
+__device__ inline void hide_later(Fragment (&weights)[kSpanFrags], int top) {
   if (top < kSpan) {
 #pragma unroll
-    for (int j = 0; j < kSpanBlocks; ++j) {
-      weights[j] = keep_lower(weights[j], top - kBlock * j);
+    for (int j = 0; j < kSpanFrags; ++j) {
+      weights[j] = keep_lower(weights[j], top - kFrag * j);
     }
   }
 }
 
-__device__ inline void scale_rows(ExtendedSums& sums, const RowValues& of_values,
+__device__ inline void scale_rows(ExtendedAccumulator& sums, const RowValues& of_values,
                                   const RowValues& of_totals) {
   scale(sums.values, of_values);
 #pragma unroll

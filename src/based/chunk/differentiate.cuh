@@ -19,10 +19,10 @@ class Differentiate {
   /// The warp takes the chunk's rows from `top` on.
   __device__ Differentiate(const Params& params, const OwnRows<T>& own, const Summands<T>& chunk,
                            const LastColumn<T>& /*unused*/, int top)
-      : params_(params), chunk_(chunk), top_(top), x_{load_block(own.keys, 0, 0)} {
+      : params_(params), chunk_(chunk), top_(top), x_{load_fragment(own.keys, 0, 0)} {
 #pragma unroll
-    for (int j = 0; j < kSliceBlocks; ++j) {
-      u_[j] = load_block(own.values, 0, kBlock * j);
+    for (int j = 0; j < kSliceFrags; ++j) {
+      u_[j] = load_fragment(own.values, 0, kFrag * j);
     }
     if constexpr (!Backwards) {
       last_of_u_ = RowValues::load(chunk.factors.offsets + top);
@@ -32,14 +32,14 @@ class Differentiate {
 
   /// Adds the 64 tokens from `token` on; of the rows' own, each row takes those up to itself.
   __device__ void add_span(int token) {
-    Accumulator dots[kSpanBlocks];
-    Accumulator d_dots[kSpanBlocks];
-    start_abt<Sums::kReplace>(dots, x_, chunk_.keys, token);
-    start_abt<Sums::kReplace>(d_dots, u_, chunk_.values, token);
-    wait_for_products<0>(dots, d_dots);
+    Accumulator dots[kSpanFrags];
+    Accumulator d_dots[kSpanFrags];
+    gemm_abt<Acc::kZeroInit>(Arch{}, dots, x_, chunk_.keys, token);
+    gemm_abt<Acc::kZeroInit>(Arch{}, d_dots, u_, chunk_.values, token);
+    gemm_wait<0>(Arch{}, dots, d_dots);
 #pragma unroll
-    for (int j = 0; j < kSpanBlocks; ++j) {
-      const int first = token + kBlock * j;
+    for (int j = 0; j < kSpanFrags; ++j) {
+      const int first = token + kFrag * j;
       const auto offsets = ColumnValues::load(chunk_.factors.offsets + first);
       const auto linear = (Backwards ? ColumnValues::load(chunk_.factors.weights + first)
                                      : ColumnValues{1, 1, 1, 1}) *
@@ -53,36 +53,36 @@ class Differentiate {
     if constexpr (kIsFloat16<T>) {
       fit_to_range(d_dots);
     }
-    Fragment rounded[kSpanBlocks];
+    Fragment rounded[kSpanFrags];
     round_to<T>(rounded, d_dots);
     hide_later(rounded, top_ - token);
-    start_ab<Sums::kAdd>(dx_, rounded, chunk_.keys, token);
-    wait_for_products<0>(dx_);
+    gemm_ab<Acc::kAdd>(Arch{}, dx_, rounded, chunk_.keys, token);
+    gemm_wait<0>(Arch{}, dx_);
   }
 
   /// Adds all tokens before the chunk. Comes after `add_span`.
   __device__ void add_history(const RoundedMoments<T>& moments, const Phase& published) {
     published.wait();
     const float2 unit = kIsFloat16<T> ? moments.unit : float2{1, 1};
-    const RowValues last = last_of_u_ * (kIsFloat16<T> ? unit.y * unfit(unit.x) : 1);
+    const RowValues last = last_of_u_ * (kIsFloat16<T> ? unit.y * pow2_inverse(unit.x) : 1);
     // Two blocks at a time, so that one shift's product runs during the chain rule of another.
     Accumulator d_features[2][2];
-    start_abt<Sums::kReplace>(d_features[0], u_, moments.values);
+    gemm_abt<Acc::kZeroInit>(Arch{}, d_features[0], u_, moments.values);
     const Window x[2] = {Window::around(row_dimensions(x_[0], 0)),
                          Window::around(row_dimensions(x_[0], 1))};
     Window dx[2] = {};
 #pragma unroll
     for (int shift = 0; shift < kShifts; ++shift) {
       if (shift + 1 < kShifts) {
-        start_abt<Sums::kReplace>(d_features[(shift + 1) % 2], u_, moments.values,
-                                  2 * kBlock * (shift + 1));
-        wait_for_products<1>(d_features[shift % 2]);
+        gemm_abt<Acc::kZeroInit>(Arch{}, d_features[(shift + 1) % 2], u_, moments.values,
+                                 2 * kFrag * (shift + 1));
+        gemm_wait<1>(Arch{}, d_features[shift % 2]);
       } else {
-        wait_for_products<0>(d_features[shift % 2]);
+        gemm_wait<0>(Arch{}, d_features[shift % 2]);
       }
 #pragma unroll
       for (int block = 2 * shift; block < 2 * shift + 2; ++block) {
-        const auto totals = ColumnValues::load(moments.totals + kBlock * block);
+        const auto totals = ColumnValues::load(moments.totals + kFrag * block);
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
           chain(dx[row_half(e)], x[row_half(e)], block, e / 4, e % 2,
@@ -102,7 +102,8 @@ class Differentiate {
     const MutableStrided& result = params_.keys_out[Backwards];
     const int rows = work.tokens_from(chunk) - top_;
     const Accumulator dx[1] = {generate([&](int e) {
-      return fmaf(dx_[0][e], kIsFloat16<T> ? unfit(unit_[e]) : 1, history_[e]) * weight_of_u_[e];
+      return fmaf(dx_[0][e], kIsFloat16<T> ? pow2_inverse(unit_[e]) : 1, history_[e]) *
+             weight_of_u_[e];
     })};
     const std::int64_t step = work.step(result.strides[1]);
     store_rows(dx, result.at<T>(work.span.batch, work.first_token(chunk), work.scan) + top_ * step,
@@ -143,13 +144,13 @@ class Differentiate {
   };
 
   /// These gradients have no bound, so each row is scaled by what it holds.
-  __device__ void fit_to_range(Accumulator (&d_dots)[kSpanBlocks]) {
+  __device__ void fit_to_range(Accumulator (&d_dots)[kSpanFrags]) {
     const RowValues bounds = lane_bounds(d_dots);
     RowValues change;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float unit = fminf(unit_.x[row], fit<14>(row_max(bounds.x[row])));
-      change.x[row] = unit * unfit(unit_.x[row]);
+      const float unit = fminf(unit_.x[row], pow2_scale<14>(row_max(bounds.x[row])));
+      change.x[row] = unit * pow2_inverse(unit_.x[row]);
       unit_.x[row] = unit;
     }
     scale(dx_, change);
@@ -174,7 +175,7 @@ class Differentiate {
   const Summands<T>& chunk_;
   int top_;
   Fragment x_[1];
-  Fragment u_[kSliceBlocks];
+  Fragment u_[kSliceFrags];
   RowValues last_of_u_{1, 1};
   RowValues weight_of_u_{1, 1};
   Accumulator dx_[1] = {};  ///< from the chunk; in fp16, too large by `unit_`

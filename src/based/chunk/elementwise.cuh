@@ -12,14 +12,14 @@ inline constexpr int kTokenwiseThreads = 256;
 inline constexpr int kTokenLanes = 8;
 
 /// The thread's token and head; past the end, the last again.
-struct TokenHead : Place {
+struct TokenHead : TokenIndex {
   bool exists;
   int lane = static_cast<int>(threadIdx.x % kTokenLanes);
 
   __device__ static TokenHead of(const Params& params) {
     const auto index = (std::int64_t{blockIdx.x} * kTokenwiseThreads + threadIdx.x) / kTokenLanes;
     const std::int64_t last = params.token_heads() - 1;
-    return {Place::of(std::min(index, last), params.groups.sequences.tokens, params.heads),
+    return {TokenIndex::of(std::min(index, last), params.groups.sequences.tokens, params.heads),
             index <= last};
   }
 };
@@ -31,11 +31,11 @@ struct ForwardResults {
 };
 
 /// Writes what TokenFactors holds.
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads)
     find_token_factors(const __grid_constant__ ForwardResults results) {
   const Params& params = results.params;
-  release_next_kernel();
+  pdl_launch_dependents();
   const auto at = TokenHead::of(params);
   const std::int64_t row = std::int64_t{at.batch} * params.heads + at.head;
   float* factor = params.token_factors + row * params.groups.sequences.tokens + at.token;
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kTokenwiseThreads)
     const int column = kSlice * slice + 8 * at.lane;
     const int count = params.use_norm ? params.value_dim - column : 0;
     write(-sum_over_lanes<kTokenLanes>(
-        lane_dot(load_up_to_eight(o + column, count), load_up_to_eight(d_o + column, count))));
+        lane_dot(load_vec8(o + column, count), load_vec8(d_o + column, count))));
   }
   write(1 / denominator);
 }
@@ -64,13 +64,13 @@ struct KeyGradients {
 };
 
 /// Sums d_q and d_k over the slices of the values. The grid is (tokens and heads, 2).
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads, 4)
     sum_key_parts(const __grid_constant__ KeyGradients gradients) {
   const Params& params = gradients.params;
   const auto at = TokenHead::of(params);
   const int column = 2 * at.lane;
-  wait_for_previous_kernel();
+  pdl_wait();
   if (!at.exists || column >= params.key_dim) {
     return;
   }
@@ -96,7 +96,7 @@ struct TotalGradients {
 
 /// Sums the last column of the initial states' gradients over the slices. The grid is (sequences,
 /// heads), and a thread takes a row.
-template <Backend>
+template <class Arch>
 __global__ void sum_total_parts(const TotalGradients totals) {
   float sum = 0;
   for (int slice = 0; slice < totals.slices; ++slice) {

@@ -16,12 +16,10 @@
 
 namespace longwave::based {
 
-using namespace device;
-
 inline constexpr int kKeyDim = 16;
 inline constexpr int kShifts = 5;
-inline constexpr int kFeatureBlocks = 2 * kShifts;  ///< each shift's near block, then its far one
-inline constexpr int kFeatures = kFeatureBlocks * kBlock;
+inline constexpr int kFeatureFrags = 2 * kShifts;  ///< each shift's near block, then its far one
+inline constexpr int kFeatures = kFeatureFrags * kFrag;
 
 /// Two registers of a fragment that hold dimensions i and i + 8.
 struct Dimensions {
@@ -102,7 +100,7 @@ __device__ inline RowValues coefficients(int block, float scale) {
 }
 
 /// The `one` of fp16 vectors whose largest element has this magnitude.
-__device__ inline float fit_vector(float magnitude) { return fit<6>(fmaxf(magnitude, 1)); }
+__device__ inline float fit_vector(float magnitude) { return pow2_scale<6>(fmaxf(magnitude, 1)); }
 
 __device__ inline Pair larger_magnitudes(Pair a, Pair b) {
   return as_pair(__hmax2(__habs2(as_vector<Float16>(a)), __habs2(as_vector<Float16>(b))));

@@ -56,7 +56,7 @@ Params plan(const Args& args, const Passes& passes, std::int64_t other_bytes, Gp
 
 /// Launches what comes before a replay, if there are groups to sum over.
 template <class T>
-void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call) {
+void launch_prefixes(const Params& params, bool pdl, GpuCall& call) {
   const SummedGroups& groups = params.groups;
   if (groups.summaries() > 0) {
     // Dense sequences' last groups have the last numbers, and need no summary. Where they would
@@ -66,19 +66,19 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
                               groups.numbers() * params.scans() <= call.device().multiprocessors;
     const int numbers =
         groups.sequences.packed() || holds_places ? groups.numbers() : groups.summaries();
-    call.launch(summarise<kBackend, T>,
+    call.launch(summarise<Arch, T>,
                 {.grid = dim3(numbers * params.scans(), params.direction_count),
                  .threads = kSummaryThreads,
                  .shared_bytes = sizeof(SummaryShared<T>),
-                 .overlaps_previous = overlaps_previous},
+                 .pdl = pdl},
                 params);
   }
   if (groups.need_scan()) {
     const int scans = groups.sequences.count * params.direction_count * params.scans();
-    call.launch(scan<kBackend>,
+    call.launch(scan<Arch>,
                 {.grid = dim3(scans, ceil_div(kSummaryQuads, kScanQuads)),
                  .threads = kScanThreads,
-                 .overlaps_previous = true},
+                 .pdl = true},
                 params);
   }
 }
@@ -86,7 +86,7 @@ void launch_prefixes(const Params& params, bool overlaps_previous, GpuCall& call
 }  // namespace
 
 template <>
-void launch_scan<kBackend>(const BasedArgs& args, GpuCall& call) {
+void launch_scan<Arch>(const BasedArgs& args, GpuCall& call) {
   Params params = plan(args, {.summaries = 1, .replays = 1}, 0, call);
   params.directions[0].last_state = strided(args.final_state);
   params.directions[0].last_totals = last_column(args.final_state);
@@ -95,17 +95,17 @@ void launch_scan<kBackend>(const BasedArgs& args, GpuCall& call) {
   params.use_norm = args.use_norm;
   with_element_type(args.v.dtype, [&]<class T> {
     launch_prefixes<T>(params, false, call);
-    call.launch(replay<kBackend, T>,
+    call.launch(replay<Arch, T>,
                 {.grid = dim3(params.groups.numbers() * params.scans()),
                  .threads = kReplayThreads,
                  .shared_bytes = sizeof(ReplayShared<T>),
-                 .overlaps_previous = params.groups.summaries() > 0},
+                 .pdl = params.groups.summaries() > 0},
                 params);
   });
 }
 
 template <>
-void launch_scan<kBackend>(const BasedBackwardArgs& args, GpuCall& call) {
+void launch_scan<Arch>(const BasedBackwardArgs& args, GpuCall& call) {
   PaddedLayout parts(args.q);
   if (const std::int64_t slices = ceil_div(args.v.shape[3], kSlice); slices > 1) {
     parts.view.shape[2] *= slices;
@@ -135,26 +135,24 @@ void launch_scan<kBackend>(const BasedBackwardArgs& args, GpuCall& call) {
   const auto tokenwise_blocks =
       static_cast<unsigned>(ceil_div(params.token_heads() * kTokenLanes, kTokenwiseThreads));
   with_element_type(args.v.dtype, [&]<class T> {
-    call.launch(find_token_factors<kBackend, T>,
+    call.launch(find_token_factors<Arch, T>,
                 {.grid = tokenwise_blocks, .threads = kTokenwiseThreads},
                 ForwardResults{params, Strided(args.o), strided(args.denominators)});
     launch_prefixes<T>(params, true, call);
-    call.launch(replay_gradients<kBackend, T>,
+    call.launch(replay_gradients<Arch, T>,
                 {.grid = dim3(params.groups.numbers() * params.scans(), kGradientJobs),
                  .threads = kReplayThreads,
                  .shared_bytes = sizeof(ReplayShared<T>),
-                 .overlaps_previous = true},
+                 .pdl = true},
                 params);
     if (params.slices > 1) {
-      call.launch(sum_key_parts<kBackend, T>,
-                  {.grid = dim3(tokenwise_blocks, 2),
-                   .threads = kTokenwiseThreads,
-                   .overlaps_previous = true},
+      call.launch(sum_key_parts<Arch, T>,
+                  {.grid = dim3(tokenwise_blocks, 2), .threads = kTokenwiseThreads, .pdl = true},
                   KeyGradients{params, {key_gradients[0], key_gradients[1]}});
     }
   });
   if (totals_have_parts) {
-    call.launch(sum_total_parts<kBackend>, {.grid = dim3(sequences, params.heads), .threads = rows},
+    call.launch(sum_total_parts<Arch>, {.grid = dim3(sequences, params.heads), .threads = rows},
                 TotalGradients{params.directions[1].last_totals, last_column(args.d_initial_state),
                                params.slices});
   }

@@ -12,9 +12,9 @@ namespace longwave::based {
 inline constexpr int kLargestScanKeyDim = 16;
 
 /// Both take aligned 16-bit tensors with at least one token, and states whose last axis is dense.
-template <Backend>
+template <class Arch>
 void launch_scan(const BasedArgs& args, GpuCall& call);
-template <Backend>
+template <class Arch>
 void launch_scan(const BasedBackwardArgs& args, GpuCall& call);
 
 }  // namespace longwave::based

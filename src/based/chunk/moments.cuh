@@ -21,13 +21,13 @@ class Moments {
   __device__ static void meet() { NamedBarrier{1, kWarpgroupThreads}.arrive_and_wait(); }
 
   /// Comes before `absorb`. To replace the sums, all loads can be in flight at once.
-  template <Sums Mode>
+  template <Acc Mode>
   __device__ void load(const ParkedMoments& parked) {
-    const auto join = [](auto& sum, const auto& x) { sum = Mode == Sums::kAdd ? sum + x : x; };
-    for_each_block([&](ExtendedSums& sums, int block) {
+    const auto join = [](auto& sum, const auto& x) { sum = Mode == Acc::kAdd ? sum + x : x; };
+    for_each_block([&](ExtendedAccumulator& sums, int block) {
       const ParkedMoments::Rows& rows = parked.blocks[block];
 #pragma unroll
-      for (int i = 0; i < kSliceBlocks; ++i) {
+      for (int i = 0; i < kSliceFrags; ++i) {
         join(sums.values[i], rows.values[i].load());
       }
       const float2 totals = rows.totals[row_of(0)];
@@ -38,10 +38,10 @@ class Moments {
 
   __device__ void store(ParkedMoments& parked) {
     set_units({1, 1});
-    for_each_block([&](const ExtendedSums& sums, int block) {
+    for_each_block([&](const ExtendedAccumulator& sums, int block) {
       ParkedMoments::Rows& rows = parked.blocks[block];
 #pragma unroll
-      for (int i = 0; i < kSliceBlocks; ++i) {
+      for (int i = 0; i < kSliceFrags; ++i) {
         rows.values[i].store(sums.values[i]);
       }
       if (column_of(0) == 0) {
@@ -86,35 +86,35 @@ class Moments {
     if constexpr (kIsFloat16<T>) {
       one = fit_vector(chunk.largest_key());
       if constexpr (Backwards) {
-        weight_unit = fit<0>(fmaxf(largest(chunk.factors.weights), 0x1p-60F));
-        offset_unit = fit<14>(fmaxf(largest(chunk.factors.offsets), 0x1p-24F));
+        weight_unit = pow2_scale<0>(fmaxf(largest(chunk.factors.weights), 0x1p-60F));
+        offset_unit = pow2_scale<14>(fmaxf(largest(chunk.factors.offsets), 0x1p-24F));
       }
       set_units({one * one * weight_unit, one * one * weight_unit * offset_unit});
     }
     if constexpr (Backwards) {
       const int token = kWarpThreads * warp_ + lane_index();
       last_column.set(token, chunk.factors.offsets[token] * offset_unit);
-      fence_for_async_units();
+      fence_proxy_async(Arch{});
       meet();
     }
     Fragment keys = load_transposed(chunk.keys, 0, 0);
 #pragma unroll kUnrolled
-    for (int token = 0; token < kChunk; token += kBlock) {
+    for (int token = 0; token < kChunk; token += kFrag) {
       const ColumnValues weights =
           Backwards ? ColumnValues::load(chunk.factors.weights + token) * weight_unit
                     : ColumnValues{};
       Fragment features[kBlocks][1];
       make_features(features, keys, pack<T>(one, one), weights);
-      if (token + kBlock < kChunk) {
-        keys = load_transposed(chunk.keys, token + kBlock, 0);
+      if (token + kFrag < kChunk) {
+        keys = load_transposed(chunk.keys, token + kFrag, 0);
       }
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
-        start_ab(sums_[i], features[i], chunk.values, last_column, token);
+        gemm_ab(Arch{}, sums_[i], features[i], chunk.values, last_column, token);
       }
-      wait_for_products<kBlocks>();  // frees the features of the step before
+      gemm_wait<kBlocks>(Arch{});  // frees the features of the step before
     }
-    wait_for_products<0>(sums_[0], sums_[1], sums_[2]);
+    gemm_wait<0>(Arch{}, sums_[0], sums_[1], sums_[2]);
   }
 
   template <Totals Wanted>
@@ -123,16 +123,16 @@ class Moments {
     if constexpr (kIsFloat16<T>) {
       fitted = fit_to_range(rounded, scale);
     }
-    for_each_block([&](const ExtendedSums& sums, int block) {
+    for_each_block([&](const ExtendedAccumulator& sums, int block) {
       const RowValues factors = coefficients(block, scale);
 #pragma unroll
-      for (int i = 0; i < kSliceBlocks; ++i) {
-        store_block(rounded.values, kBlock * block, kBlock * i,
-                    round_to<T>(sums.values[i] * (factors * fitted.x)));
+      for (int i = 0; i < kSliceFrags; ++i) {
+        store_fragment(rounded.values, kFrag * block, kFrag * i,
+                       round_to<T>(sums.values[i] * (factors * fitted.x)));
       }
       // Two lanes of a row's four take one of their two rows each.
       const bool lower = column_of(0) == 2;
-      const int row = kBlock * block + row_of(0) + (lower ? 8 : 0);
+      const int row = kFrag * block + row_of(0) + (lower ? 8 : 0);
       const float upper_total = sums.totals[0] * factors[0];
       const float lower_total = sums.totals[2] * factors[2];
       const float total = (lower ? lower_total : upper_total) * fitted.y;
@@ -146,7 +146,7 @@ class Moments {
 
  private:
   static constexpr int kBlocks = 3;
-  static constexpr int kUnrolled = kOnHopper ? 2 : 1;
+  static constexpr int kUnrolled = kIsSm90<Arch> ? 2 : 1;
 
   __device__ static float largest(const float (&x)[kChunk]) {
     return warp_max(largest_of_four(x + 4 * lane_index()));
@@ -158,7 +158,7 @@ class Moments {
     visit(sums_[0], 2 * warp_);
     visit(sums_[1], 2 * warp_ + 1);
     if (warp_ < 2) {
-      visit(sums_[2], kFeatureBlocks - 2 + warp_);
+      visit(sums_[2], kFeatureFrags - 2 + warp_);
     }
   }
 
@@ -194,9 +194,9 @@ class Moments {
 
   __device__ void set_units(float2 units) {
     if (kIsFloat16<T> && (units.x != units_.x || units.y != units_.y)) {
-      const float2 ratio{units.x * unfit(units_.x), units.y * unfit(units_.y)};
+      const float2 ratio{units.x * pow2_inverse(units_.x), units.y * pow2_inverse(units_.y)};
 #pragma unroll
-      for (ExtendedSums& sums : sums_) {
+      for (ExtendedAccumulator& sums : sums_) {
         scale_rows(sums, {ratio.x, ratio.x}, {ratio.y, ratio.y});
       }
       units_ = units;
@@ -206,7 +206,7 @@ class Moments {
   /// The factors that bring the values' sums and the totals into the range of fp16.
   __device__ float2 fit_to_range(RoundedMoments<T>& rounded, float scale) {
     float2 mine{0, 0};
-    for_each_block([&](const ExtendedSums& sums, int block) {
+    for_each_block([&](const ExtendedAccumulator& sums, int block) {
       const RowValues factors = coefficients(block, scale);
       const RowValues bounds = lane_bounds(sums.values);
 #pragma unroll
@@ -215,14 +215,14 @@ class Moments {
                 fmaxf(mine.y, fabsf(sums.totals[e] * factors[e]))};
       }
     });
-    const float2 undo{unfit(units_.x), unfit(units_.y)};
+    const float2 undo{pow2_inverse(units_.x), pow2_inverse(units_.y)};
     rounded.bounds[0][warp_] = fmaxf(warp_max(mine.x) * undo.x, 0x1p-40F);
     rounded.bounds[1][warp_] = fmaxf(warp_max(mine.y) * undo.y, 0x1p-40F);
     meet();
-    const float2 fitted{fit<14>(largest_of_four(rounded.bounds[0])),
-                        fit<14>(largest_of_four(rounded.bounds[1]))};
+    const float2 fitted{pow2_scale<14>(largest_of_four(rounded.bounds[0])),
+                        pow2_scale<14>(largest_of_four(rounded.bounds[1]))};
     if (warp_ == 0) {
-      rounded.unit = {unfit(fitted.x), unfit(fitted.y)};
+      rounded.unit = {pow2_inverse(fitted.x), pow2_inverse(fitted.y)};
     }
     return {fitted.x * undo.x, fitted.y * undo.y};
   }
@@ -234,7 +234,7 @@ class Moments {
   __device__ void for_each_in_state(const Work<T, Backwards>& work, const States& states,
                                     Float* totals, std::int64_t totals_stride, Visit visit) {
     const Params& params = work.params;
-    for_each_block([&](ExtendedSums& sums, int block) {
+    for_each_block([&](ExtendedAccumulator& sums, int block) {
 #pragma unroll
       for (int first = 0; first < 4; first += 2) {
         const auto [a, b] = factors_of(block, row_of(first));
@@ -246,9 +246,9 @@ class Moments {
         const int index = state_row(params.key_dim, a, b);
         auto* row = states.template at<float>(work.group.sequence, work.head, index);
 #pragma unroll
-        for (int j = 0; j < 4 * kSliceBlocks; ++j) {
+        for (int j = 0; j < 4 * kSliceFrags; ++j) {
           const int e = first + j % 2 + j / 2 % 2 * 4;
-          if (const int column = j / 4 * kBlock + column_of(e); column < work.values) {
+          if (const int column = j / 4 * kFrag + column_of(e); column < work.values) {
             visit(sums.values[j / 4].x[e], row[work.slice * kSlice + column], coefficient, copy);
           }
         }
@@ -259,7 +259,7 @@ class Moments {
     });
   }
 
-  ExtendedSums sums_[kBlocks] = {};  ///< only even totals are read
+  ExtendedAccumulator sums_[kBlocks] = {};  ///< only even totals are read
   int warp_;
   float2 units_{1, 1};  ///< by which values and totals are too large, as the fp16 operands are
 };

@@ -34,14 +34,14 @@ constexpr bool differentiates(Job job) {
   return job == Job::kKeyGradient || job == Job::kQueryGradient;
 }
 
-inline constexpr int kRowWarps = kChunk / kBlock;
+inline constexpr int kRowWarps = kChunk / kFrag;
 inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kWarpgroupThreads;
 
 /// Where warpgroups can trade registers, the forward replay leaves enough for a block of the scan.
-constexpr int launch_registers(Job job) { return kOnHopper && job == Job::kOutput ? 160 : 168; }
+constexpr int launch_registers(Job job) { return kIsSm90<Arch> && job == Job::kOutput ? 160 : 168; }
 
-constexpr Meeting chunk_begins() { return {0, kReplayThreads}; }
-constexpr Meeting first_arrived() { return {2, 2 * kWarpgroupThreads}; }
+constexpr UnalignedNamedBarrier chunk_begins() { return {0, kReplayThreads}; }
+constexpr UnalignedNamedBarrier first_arrived() { return {2, 2 * kWarpgroupThreads}; }
 
 template <class T>
 struct ReplayShared {
@@ -49,7 +49,7 @@ struct ReplayShared {
   OwnRows<T> own[kRowWarps];
   RoundedMoments<T> history;
   LastColumn<T> last_column;
-  Barrier history_ready;
+  MBarrier history_ready;
 
   __device__ Summands<T>& chunk(unsigned index) { return chunks[index % 2]; }
 };
@@ -69,7 +69,7 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
   }
   Moments<T, Backwards>::meet();
   if (work.chunks > 0) {
-    fence_for_async_units();
+    fence_proxy_async(Arch{});
     chunk_begins().arrive();
   }
   Moments<T, Backwards> moments(warp);
@@ -78,11 +78,11 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
   if (earlier > 0) {
     const int unscanned = work.params.groups.need_scan() ? 0 : earlier - 1;
     const ParkedMoments& latest = work.summary(earlier - 1);
-    wait_for_previous_kernel();
-    moments.template load<Sums::kReplace>(latest);
+    pdl_wait();
+    moments.template load<Acc::kZeroInit>(latest);
 #pragma unroll 1
     for (int i = 0; i < unscanned; ++i) {
-      moments.template load<Sums::kAdd>(work.summary(i));
+      moments.template load<Acc::kAdd>(work.summary(i));
     }
   }
   if (work.summed().first_state.data != nullptr) {
@@ -94,7 +94,7 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
     if (chunk > 0 || has_history) {
       moments.template publish<kTotals>(shared.history, work.params.scale);
     }
-    fence_for_async_units();
+    fence_proxy_async(Arch{});
     if (chunk > 0 || has_history) {
       shared.history_ready.arrive();
     }
@@ -119,7 +119,7 @@ __device__ __forceinline__ void load_chunk(const Work<T, Backwards>& work, int c
   auto& shared = shared_memory<ReplayShared<T>>();
   if (chunk < work.chunks) {
     OwnRows<T>& own = shared.own[warp];
-    const int top = kBlock * warp;
+    const int top = kFrag * warp;
     work.template load<kWarpThreads>(own.keys, work.other().keys, chunk, top, lane_index());
     if constexpr (differentiates(TheJob)) {
       work.template load<kWarpThreads>(own.values, work.other().values, chunk, top, lane_index());
@@ -129,13 +129,13 @@ __device__ __forceinline__ void load_chunk(const Work<T, Backwards>& work, int c
       work.template load<kWarpgroupThreads>(shared.chunk(chunk), chunk, thread);
       if constexpr (TheJob != Job::kOutput) {
         if (chunk == 0 && work.params.groups.summaries() == 0) {
-          wait_for_previous_kernel();
+          pdl_wait();
         }
         work.template load<kWarpgroupThreads>(shared.chunk(chunk).factors, chunk, thread);
       }
     }
   }
-  commit_copies();
+  cp_async_commit();
 }
 
 template <Job TheJob, class T, bool Backwards>
@@ -146,10 +146,10 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
   auto& shared = shared_memory<ReplayShared<T>>();
   const auto begin = [&](int chunk) {
     if (chunk < work.chunks) {
-      wait_for_copies<0>();
+      cp_async_wait<0>();
       if (warp < kWarpgroupWarps) {
         shared.chunk(chunk).template measure_keys<kWarpgroupThreads>(static_cast<int>(threadIdx.x));
-        fence_for_async_units();
+        fence_proxy_async(Arch{});
       }
       chunk_begins().arrive_and_wait();
     }
@@ -161,12 +161,11 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
   }
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
-    Rows rows(work.params, shared.own[warp], shared.chunk(chunk), shared.last_column,
-              kBlock * warp);
+    Rows rows(work.params, shared.own[warp], shared.chunk(chunk), shared.last_column, kFrag * warp);
     __syncwarp();
     load_chunk<TheJob>(work, chunk + 1, warp);
 #pragma unroll 1
-    for (int token = 0; token <= kBlock * warp; token += kSpan) {
+    for (int token = 0; token <= kFrag * warp; token += kSpan) {
       rows.add_span(token);
     }
     if (chunk > 0 || has_history) {
@@ -186,30 +185,30 @@ __device__ __forceinline__ void replay_group(const Params& params) {
   if (work.groups_after >= 0) {
     const bool has_history = work.group.index > 0 || work.summed().first_state.data != nullptr;
     if (const int warp = warp_index(); warp < kRowWarps) {
-      set_registers<kLaunch - kSpared, kLaunch>();
+      set_max_registers<kLaunch - kSpared, kLaunch>(Arch{});
       answer_rows<TheJob>(work, has_history, warp);
     } else {
-      set_registers<kLaunch + 2 * kSpared, kLaunch>();
+      set_max_registers<kLaunch + 2 * kSpared, kLaunch>(Arch{});
       carry_moments<TheJob>(work, has_history, warp - kRowWarps);
     }
   }
-  wait_for_previous_kernel();  // so that this kernel's end implies that one's
+  pdl_wait();  // so that this kernel's end implies that one's
 }
 
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __maxnreg__(launch_registers(Job::kOutput))
     replay(const __grid_constant__ Params params) {
-  static_assert(sizeof(ReplayShared<T>) <= kSharedLimit);
+  static_assert(sizeof(ReplayShared<T>) <= Arch::kSharedLimit);
   replay_group<T, Job::kOutput>(params);
 }
 
 inline constexpr int kGradientJobs = 3;
 
 /// The grid is (groups and scans, jobs).
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __launch_bounds__(kReplayThreads, 1)
     replay_gradients(const __grid_constant__ Params params) {
-  release_next_kernel();
+  pdl_launch_dependents();
   if (blockIdx.y == 0) {
     replay_group<T, Job::kKeyGradient>(params);
   } else if (blockIdx.y == 1) {

@@ -21,7 +21,7 @@ struct SummaryShared {
 
 template <class T, bool Backwards>
 __device__ void summarise_group(const Params& params, int block) {
-  const Meeting chunk_begins{0, kSummaryThreads};
+  const UnalignedNamedBarrier chunk_begins{0, kSummaryThreads};
   const Work<T, Backwards> work{params, block};
   if (work.groups_after <= 0 && params.groups.sequences.packed()) {
     return;
@@ -34,7 +34,7 @@ __device__ void summarise_group(const Params& params, int block) {
 #pragma unroll 1
     for (int ahead = 0; ahead < chunks + kSummaryStages - 1; ++ahead) {
       if (ahead >= kSummaryStages - 1) {
-        wait_for_copies<kSummaryStages - 2>();
+        cp_async_wait<kSummaryStages - 2>();
         shared.chunks[(ahead + 1) % kSummaryStages].template measure_keys<kSummaryLoaders>(thread);
         chunk_begins.arrive_and_wait();
       }
@@ -45,7 +45,7 @@ __device__ void summarise_group(const Params& params, int block) {
           work.template load<kSummaryLoaders>(slot.factors, ahead, thread);
         }
       }
-      commit_copies();
+      cp_async_commit();
     }
     return;
   }
@@ -55,7 +55,7 @@ __device__ void summarise_group(const Params& params, int block) {
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     chunk_begins.arrive_and_wait();
-    fence_for_async_units();
+    fence_proxy_async(Arch{});
     moments.absorb(shared.chunks[chunk % kSummaryStages], shared.last_column);
   }
   if (work.groups_after > 0) {
@@ -64,13 +64,13 @@ __device__ void summarise_group(const Params& params, int block) {
 }
 
 /// The grid is (groups and scans, directions).
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __launch_bounds__(kSummaryThreads, 2)
     summarise(const __grid_constant__ Params params) {
-  static_assert(sizeof(SummaryShared<T>) <= kSharedLimit);
+  static_assert(sizeof(SummaryShared<T>) <= Arch::kSharedLimit);
   // In this order, a replay that has started may read the tokens' factors.
-  wait_for_previous_kernel();
-  release_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
   if (blockIdx.y == 0) {
     summarise_group<T, false>(params, static_cast<int>(blockIdx.x));
   } else {
@@ -88,11 +88,11 @@ inline constexpr int kScanQuads = 2 * kScanThreads;  ///< of a block
 ///
 /// Its loads wait in shared memory, not in registers. So a block of the replay fits beside it, and
 /// can begin on its first chunk.
-template <Backend>
+template <class Arch>
 __global__ void __maxnreg__(32) scan(const __grid_constant__ Params params) {
   constexpr int kLoadsInFlight = 12;
   __shared__ float4 arrivals[kLoadsInFlight][kScanQuads];
-  release_next_kernel();
+  pdl_launch_dependents();
   const unsigned scans = params.direction_count * params.scans();
   const unsigned quad = blockIdx.y * kScanQuads + threadIdx.x;
   const Span span = params.groups.sequences[static_cast<int>(blockIdx.x / scans)];
@@ -101,7 +101,7 @@ __global__ void __maxnreg__(32) scan(const __grid_constant__ Params params) {
   float4* mine = reinterpret_cast<float4*>(params.summaries + blockIdx.x % scans) +
                  params.groups.first_summary(span) * stride + quad;
   float4 sums[kScanQuads / kScanThreads] = {};
-  wait_for_previous_kernel();
+  pdl_wait();
   for (int first = 0; first < summaries; first += kLoadsInFlight, mine += kLoadsInFlight * stride) {
     const auto for_each = [&](auto visit) {
       float4* parked = mine;
@@ -116,10 +116,10 @@ __global__ void __maxnreg__(32) scan(const __grid_constant__ Params params) {
       }
     };
     for_each([](float4& parked, float4& x, float4& /*sum*/) {
-      copy_eight_async(shared_address(&x), &parked, sizeof(x));
+      cp_async_128(shared_address(&x), &parked, sizeof(x));
     });
-    commit_copies();
-    wait_for_copies<0>();
+    cp_async_commit();
+    cp_async_wait<0>();
     for_each([](float4& parked, const float4& x, float4& sum) {
       parked = sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
     });

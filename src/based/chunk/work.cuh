@@ -15,10 +15,10 @@ namespace longwave::based {
 /// The moments of some tokens in the workspace, in the order of the registers that hold them.
 struct ParkedMoments {
   struct Rows {
-    ParkedBlock values[kSliceBlocks];
-    float2 totals[kBlock / 2];  ///< of rows i and i + 8
+    StoredAccumulator values[kSliceFrags];
+    float2 totals[kFrag / 2];  ///< of rows i and i + 8
   };
-  Rows blocks[kFeatureBlocks];
+  Rows blocks[kFeatureFrags];
 };
 
 /// What is summed in one direction of time: forwards k, v and the states; backwards q, d_o and the
@@ -104,16 +104,16 @@ struct Work {
   __device__ void load(Tile<T, Rows, kKeyDim>& tile, const Strided& from, int chunk, int top,
                        int thread) const {
     const std::int64_t stride = step(from.strides[1]);
-    copy_async<Threads>(tile, rows<T>(from, chunk) + top * stride, stride, tokens_from(chunk) - top,
-                        params.key_dim, thread);
+    cp_async<Threads>(tile, rows<T>(from, chunk) + top * stride, stride, tokens_from(chunk) - top,
+                      params.key_dim, thread);
   }
 
   template <int Threads, int Rows>
   __device__ void load(Tile<T, Rows, kSlice>& tile, const Strided& from, int chunk, int top,
                        int thread) const {
     const std::int64_t stride = step(from.strides[1]);
-    copy_async<Threads>(tile, rows<T>(from, chunk) + top * stride + slice * kSlice, stride,
-                        tokens_from(chunk) - top, values, thread);
+    cp_async<Threads>(tile, rows<T>(from, chunk) + top * stride + slice * kSlice, stride,
+                      tokens_from(chunk) - top, values, thread);
   }
 
   template <int Threads>
@@ -130,8 +130,8 @@ struct Work {
       const float* from = params.token_factors + row * params.groups.sequences.tokens +
                           first_token(chunk) + step(thread);
       const bool exists = thread < tokens_from(chunk);
-      copy_async(factors.weights[thread], from + params.slices * params.token_heads(), exists);
-      copy_async(factors.offsets[thread], from + slice * params.token_heads(), exists);
+      cp_async(factors.weights[thread], from + params.slices * params.token_heads(), exists);
+      cp_async(factors.offsets[thread], from + slice * params.token_heads(), exists);
     }
   }
 };

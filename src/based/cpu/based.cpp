@@ -14,7 +14,7 @@ namespace {
 
 /// One head of one sequence.
 struct Head {
-  device::Span span;
+  Span span;
   std::int64_t index;
   std::int64_t slot;  ///< of the sequence, in tensors of states
 
@@ -114,8 +114,8 @@ void backward_to_keys(const BasedBackwardArgs& args, const Head& head) {
 template <class Args>
 void for_each_head(const Args& args, void (*visit)(const Args&, const Head&),
                    const std::optional<TensorView>& state_indices = std::nullopt) {
-  const device::Sequences sequences(args.v, args.cu_seqlens);
-  const device::Indices slots(state_indices);
+  const Sequences sequences(args.v, args.cu_seqlens);
+  const Indices slots(state_indices);
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (int sequence = 0; sequence < sequences.count; ++sequence) {
     for (std::int64_t head = 0; head < args.v.shape[2]; ++head) {
@@ -128,7 +128,7 @@ void for_each_head(const Args& args, void (*visit)(const Args&, const Head&),
 
 void zero_past_end(const MutableTensorView& tensor, const std::optional<TensorView>& cu_seqlens) {
   if (cu_seqlens) {
-    zero_tokens(tensor, 0, device::Indices(cu_seqlens)[cu_seqlens->shape[0] - 1]);
+    zero_tokens(tensor, 0, Indices(cu_seqlens)[cu_seqlens->shape[0] - 1]);
   }
 }
 
@@ -149,7 +149,7 @@ void backward_on_cpu(const BasedBackwardArgs& args) {
 
 void step_on_cpu(const BasedStepArgs& args) {
   for (std::int64_t b = 0; args.state_indices && b < args.o.shape[0]; ++b) {
-    if (device::Indices(args.state_indices)[b] < 0) {
+    if (Indices(args.state_indices)[b] < 0) {
       zero_tokens(args.o, b, 0);
     }
   }

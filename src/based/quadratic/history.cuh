@@ -15,8 +15,6 @@
 
 namespace longwave::based::passes {
 
-using namespace device;
-
 /// A slice of a slab's columns, and its last column; zero past the edges of N.
 template <Kind What>
 struct alignas(16) Slab {
@@ -29,12 +27,12 @@ struct alignas(16) Slab {
 /// take part. Slabs stream through two stages, with one barrier each.
 template <class T, Kind What, int Warps>
 struct History {
-  static constexpr int kKeyBlocks = kLargestStateKeyDim / kBlock;
-  static constexpr int kColumnBlocks = kSliceColumns / kBlock;
+  static constexpr int kKeyFrags = kLargestStateKeyDim / kFrag;
+  static constexpr int kColumnBlocks = kSliceColumns / kFrag;
 
   const Pass& pass;
   const float* moments;
-  const Tile<T, Warps * kBlock, kLargestStateKeyDim>& own_keys;
+  const Tile<T, Warps * kFrag, kLargestStateKeyDim>& own_keys;
   Slab<What> (&stages)[2];
   int top;  ///< of the warp's tokens in the tiles
 
@@ -47,16 +45,16 @@ struct History {
       stream(kSliceColumns * slice, [&](int a, const Slab<What>& slab) {
         const RowValues x_a = own_element(a) * pass.own.scale;
 #pragma unroll
-        for (int j = 0; j < kKeyBlocks; ++j) {
+        for (int j = 0; j < kKeyFrags; ++j) {
           if (!needs(a, j)) {
             continue;
           }
-          const Accumulator keys = widen<T>(load_block(own_keys, top, kBlock * j));
-          const RowValues factors = x_a * (a > kBlock * j ? 0.5F : 1.0F);
+          const Accumulator keys = widen<T>(load_fragment(own_keys, top, kFrag * j));
+          const RowValues factors = x_a * (a > kFrag * j ? 0.5F : 1.0F);
           const Accumulator features =
               generate([&](int e) { return round_to_tf32(factors[e] * keys[e]); });
           if (slice == 0) {
-            const ColumnValues lasts = ColumnValues::load(slab.lasts + kBlock * j);
+            const ColumnValues lasts = ColumnValues::load(slab.lasts + kFrag * j);
 #pragma unroll
             for (int e = 0; e < 8; ++e) {
               totals.x[row_half(e)] += features[e] * lasts[e];
@@ -64,9 +62,8 @@ struct History {
           }
 #pragma unroll
           for (int i = 0; i < kColumnBlocks; ++i) {
-            const Accumulator columns = generate([&](int e) {
-              return slab.rows[kBlock * j + column_of(e)][kBlock * i + row_of(e)];
-            });
+            const Accumulator columns = generate(
+                [&](int e) { return slab.rows[kFrag * j + column_of(e)][kFrag * i + row_of(e)]; });
             mma_tf32_transposed(sums[kColumnBlocks * slice + i], features, columns);
           }
         }
@@ -76,30 +73,29 @@ struct History {
 
   /// A key pass. `own` are the factors of the lane's two rows.
   template <class ValueTile>
-  __device__ void add_keys(Accumulator (&sums)[kKeyBlocks], const ValueTile& own_values,
+  __device__ void add_keys(Accumulator (&sums)[kKeyFrags], const ValueTile& own_values,
                            const Factors (&own)[2]) const {
     for (int left = 0; left < pass.value_dim; left += kSliceColumns) {
       Accumulator values[kColumnBlocks];
 #pragma unroll
       for (int i = 0; i < kColumnBlocks; ++i) {
-        values[i] = widen<T>(load_block(own_values, top, left + kBlock * i));
+        values[i] = widen<T>(load_fragment(own_values, top, left + kFrag * i));
       }
       stream(left, [&](int a, const Slab<What>& slab) {
         const RowValues x_a = own_element(a) * pass.own.scale;
 #pragma unroll
-        for (int j = 0; j < kKeyBlocks; ++j) {
+        for (int j = 0; j < kKeyFrags; ++j) {
           if (!needs(a, j)) {
             continue;
           }
           Accumulator products{};
 #pragma unroll
           for (int i = 0; i < kColumnBlocks; ++i) {
-            const Accumulator rows = generate([&](int e) {
-              return slab.rows[kBlock * j + row_of(e)][kBlock * i + column_of(e)];
-            });
+            const Accumulator rows = generate(
+                [&](int e) { return slab.rows[kFrag * j + row_of(e)][kFrag * i + column_of(e)]; });
             mma_tf32_transposed(products, values[i], rows);
           }
-          const ColumnValues lasts = ColumnValues::load(slab.lasts + kBlock * j);
+          const ColumnValues lasts = ColumnValues::load(slab.lasts + kFrag * j);
           sums[j] = generate([&](int e) {
             const auto [gain, last] = own[row_half(e)];
             return sums[j][e] + x_a[e] * (gain * products[e] + last * lasts[e]);
@@ -113,7 +109,7 @@ struct History {
   /// Whether block j of slab a is read. A value pass leaves out the blocks below the diagonal, and
   /// counts their mirror images in full.
   [[nodiscard]] __device__ bool needs(int a, int j) const {
-    return kBlock * j < pass.key_dim && (What == Kind::kKeys || a <= kBlock * (j + 1));
+    return kFrag * j < pass.key_dim && (What == Kind::kKeys || a <= kFrag * (j + 1));
   }
 
   /// x_a of the lane's two rows.
@@ -130,7 +126,7 @@ struct History {
 #pragma unroll
     for (int i = 0; i < Blocks; ++i) {
       sums[i] = generate([&](int e) {
-        const int column = kBlock * i + column_of(e);
+        const int column = kFrag * i + column_of(e);
         return sums[i][e] + (column < pass.value_dim ? moments[column] : 0);
       });
     }
@@ -143,12 +139,12 @@ struct History {
     Slab<What>& slab = stages[a % 2];
     const auto copy = [&](float& to, int b, int column, bool exists) {
       const int row = state_row(pass.key_dim, min(a, b), max(a, b));
-      copy_async(to, moments + row * (pass.value_dim + 1) + column, exists && b <= pass.key_dim);
+      cp_async(to, moments + row * (pass.value_dim + 1) + column, exists && b <= pass.key_dim);
     };
 #pragma unroll
     for (int first = 0; first < kLargestStateKeyDim; first += Warps) {
-      if (needs(a, first / kBlock)) {
-        const int row = first + top / kBlock;
+      if (needs(a, first / kFrag)) {
+        const int row = first + top / kFrag;
 #pragma unroll
         for (int i = 0; i < kSliceColumns; i += kWarpThreads) {
           const int column = i + lane_index();
@@ -159,7 +155,7 @@ struct History {
     if (top == 0) {
       copy(slab.lasts[lane_index()], 1 + lane_index(), pass.value_dim, left == 0);
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   /// Calls `use(a, slab)` for every a, if the slice that starts at column `left` exists.
@@ -172,7 +168,7 @@ struct History {
     fetch(0, left);
 #pragma unroll 1
     for (int a = 0; a <= pass.key_dim; ++a) {
-      wait_for_copies<0>();
+      cp_async_wait<0>();
       __syncthreads();
       if (a < pass.key_dim) {
         fetch(a + 1, left);

@@ -4,8 +4,6 @@
 namespace longwave::based::passes {
 namespace {
 
-using namespace device;
-
 struct FactorParams {
   WarpPerToken grid;
   Channels<const void> o, d_o;
@@ -21,7 +19,7 @@ __global__ void __launch_bounds__(WarpPerToken::kThreads)
   if (params.grid.idle()) {
     return;
   }
-  const Place place = params.grid.place();
+  const TokenIndex place = params.grid.place();
   const float gain = 1 / *params.denominators.at<float>(place.batch, place.token, place.head);
   float product = 0;
   for (int column = lane_index(); column < params.value_dim; column += kWarpThreads) {

@@ -23,9 +23,6 @@
 
 namespace longwave::based::passes {
 
-using device::Channels;
-using device::Place;
-
 enum class Kind : std::uint8_t { kValues, kKeys };
 
 /// What makes a token's y of its values: y = (gain values, last).
@@ -40,9 +37,9 @@ struct Side {
   Channels<const void> values;  ///< d_o or v
   float scale = 1;              ///< x = (1, scale keys)
   Factors common{1, 1};
-  device::Strided by_token;  ///< (B, T, H) Factors, where they are not common to all tokens
+  Strided by_token;  ///< (B, T, H) Factors, where they are not common to all tokens
 
-  [[nodiscard]] __device__ Factors factors(const Place& place) const {
+  [[nodiscard]] __device__ Factors factors(const TokenIndex& place) const {
     return by_token.data ? *by_token.at<Factors>(place.batch, place.token, place.head) : common;
   }
 };
@@ -52,13 +49,13 @@ struct Pass {
   bool for_keys = false;  ///< a token meets those from itself on, not those up to itself
   Channels<void> result;
   bool divides = false;  ///< a value pass divides by its last column
-  device::MutableStrided denominators;
-  device::Sequences sequences;
+  MutableStrided denominators;
+  Sequences sequences;
   int heads = 0;
   int key_dim = 0;
   int value_dim = 0;
 
-  __device__ void save_denominator(const Place& place, float denominator) const {
+  __device__ void save_denominator(const TokenIndex& place, float denominator) const {
     if (denominators.data != nullptr) {
       *denominators.at<float>(place.batch, place.token, place.head) = denominator;
     }
@@ -77,15 +74,15 @@ GradientPasses prepare_gradient_passes(const BasedBackwardArgs& args, GpuCall& c
 /// One of the groups of `size` tokens into which the sequences are cut.
 struct Stretch {
   int sequence;
-  device::Span span;
+  Span span;
   int top;  ///< within the sequence
 
-  static constexpr unsigned slots(const device::Sequences& sequences, int size) {
-    return device::Groups{sequences, size}.numbers();
+  static constexpr unsigned slots(const Sequences& sequences, int size) {
+    return Groups{sequences, size}.numbers();
   }
 
-  __device__ static Stretch in_slot(const device::Sequences& sequences, int size, int slot) {
-    const device::Group group = device::Groups{sequences, size}[slot];
+  __device__ static Stretch in_slot(const Sequences& sequences, int size, int slot) {
+    const Group group = Groups{sequences, size}[slot];
     return {group.sequence, sequences[group.sequence], group.index * size};
   }
 
@@ -96,7 +93,7 @@ struct Stretch {
 /// The grid of a kernel that gives a warp to each token of each head.
 struct WarpPerToken {
   static constexpr int kWarps = 4;
-  static constexpr int kThreads = kWarps * device::kWarpThreads;
+  static constexpr int kThreads = kWarps * kWarpThreads;
 
   std::int64_t count;
   int tokens;
@@ -107,14 +104,14 @@ struct WarpPerToken {
         tokens(static_cast<int>(view.shape[1])),
         heads(static_cast<int>(view.shape[2])) {}
 
-  [[nodiscard]] unsigned blocks() const {
-    return static_cast<unsigned>(device::ceil_div(count, kWarps));
-  }
+  [[nodiscard]] unsigned blocks() const { return static_cast<unsigned>(ceil_div(count, kWarps)); }
   [[nodiscard]] __device__ std::int64_t index() const {
-    return std::int64_t{blockIdx.x} * kWarps + device::warp_index();
+    return std::int64_t{blockIdx.x} * kWarps + warp_index();
   }
   [[nodiscard]] __device__ bool idle() const { return index() >= count; }
-  [[nodiscard]] __device__ Place place() const { return Place::of(index(), tokens, heads); }
+  [[nodiscard]] __device__ TokenIndex place() const {
+    return TokenIndex::of(index(), tokens, heads);
+  }
 };
 
 }  // namespace longwave::based::passes

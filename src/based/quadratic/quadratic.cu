@@ -23,15 +23,13 @@
 
 namespace longwave::based {
 namespace {
-
-using namespace device;
 using namespace passes;
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kOwnRows = kWarps * kBlock;
+constexpr int kOwnRows = kWarps * kFrag;
 constexpr int kOtherRows = kWarpThreads;
-constexpr int kOtherBlocks = kOtherRows / kBlock;
+constexpr int kOtherBlocks = kOtherRows / kFrag;
 
 /// `keys` is the product of the two tokens' keys, and `values` that of their values.
 template <Kind What>
@@ -98,12 +96,12 @@ __device__ void add_products(Accumulator (&products)[kOtherBlocks],
                              const Tile<T, kOwnRows, Width>& own, int top,
                              const Tile<T, kOtherRows, Width>& other, int width) {
 #pragma unroll
-  for (int left = 0; left < Width; left += kBlock) {
+  for (int left = 0; left < Width; left += kFrag) {
     if (left < width) {
-      const Fragment rows = load_block(own, top, left);
+      const Fragment rows = load_fragment(own, top, left);
 #pragma unroll
       for (int j = 0; j < kOtherBlocks; ++j) {
-        mma<T>(products[j], rows, load_right_transposed(other, kBlock * j, left));
+        mma<T>(products[j], rows, load_b_transposed(other, kFrag * j, left));
       }
     }
   }
@@ -111,17 +109,17 @@ __device__ void add_products(Accumulator (&products)[kOtherBlocks],
 
 /// sums += coefficients `other`, for the first `width` columns.
 template <class T, int Width>
-__device__ void add_rows(Accumulator (&sums)[Width / kBlock],
+__device__ void add_rows(Accumulator (&sums)[Width / kFrag],
                          const Accumulator (&coefficients)[kOtherBlocks],
                          const Tile<T, kOtherRows, Width>& other, int width) {
   Fragment rounded[kOtherBlocks];
   round_to<T>(rounded, coefficients);
 #pragma unroll
-  for (int i = 0; i < Width / kBlock; ++i) {
-    if (kBlock * i < width) {
+  for (int i = 0; i < Width / kFrag; ++i) {
+    if (kFrag * i < width) {
 #pragma unroll
       for (int j = 0; j < kOtherBlocks; ++j) {
-        mma<T>(sums[i], rounded[j], load_right(other, kBlock * j, kBlock * i));
+        mma<T>(sums[i], rounded[j], load_b(other, kFrag * j, kFrag * i));
       }
     }
   }
@@ -145,21 +143,21 @@ __global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ PairPa
   if (tile.spare()) {
     return;
   }
-  const int warp_top = kBlock * warp_index();
+  const int warp_top = kFrag * warp_index();
   const int top = tile.top + warp_top;
-  const auto place = [&](int token) -> Place {
+  const auto place = [&](int token) -> TokenIndex {
     return {tile.span.batch, tile.span.first + min(token, length - 1), head};
   };
   const auto copy = [&](auto& to, const Channels<const void>& from, int first, int width) {
     // The stride of a single token need not be aligned.
     const std::int64_t stride = length > 1 ? from.token_stride() : 0;
-    copy_async<kThreads>(to, from.at<T>(place(first)), stride, length - first, width,
-                         static_cast<int>(threadIdx.x));
+    cp_async<kThreads>(to, from.at<T>(place(first)), stride, length - first, width,
+                       static_cast<int>(threadIdx.x));
   };
   const auto fetch = [&](int stage, int first) {
     copy(shared.other_keys[stage], pass.other.keys, first, pass.key_dim);
     copy(shared.other_values[stage], pass.other.values, first, pass.value_dim);
-    commit_copies();
+    cp_async_commit();
   };
 
   const int group_top = kInGroups<KeyWidth> ? tile.top / kGroup * kGroup : 0;
@@ -174,12 +172,12 @@ __global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ PairPa
   const Factors own[2] = {pass.own.factors(place(top + row_of(0))),
                           pass.own.factors(place(top + row_of(2)))};
 
-  Accumulator sums[(What == Kind::kKeys ? KeyWidth : ValueWidth) / kBlock] = {};
+  Accumulator sums[(What == Kind::kKeys ? KeyWidth : ValueWidth) / kFrag] = {};
   RowValues totals{};
   RowUnits range;
   for (int first = begin, stage = 0; first < end; first += kOtherRows, stage ^= 1) {
     const Factors of_lane = pass.other.factors(place(first + lane_index()));
-    wait_for_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();
     if (first + kOtherRows < end) {
       fetch(stage ^ 1, first + kOtherRows);
@@ -196,7 +194,7 @@ __global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ PairPa
 #pragma unroll
     for (int j = 0; j < kOtherBlocks; ++j) {
       coefficients[j] = generate([&](int e) {
-        const int column = kBlock * j + column_of(e);
+        const int column = kFrag * j + column_of(e);
         const Factors other{__shfl_sync(kAllLanes, of_lane.gain, column),
                             __shfl_sync(kAllLanes, of_lane.last, column)};
         const int token = top + row_of(e);
@@ -271,7 +269,7 @@ __global__ void __launch_bounds__(WarpPerToken::kThreads)
   if (params.grid.idle()) {
     return;
   }
-  const Place own = params.grid.place();
+  const TokenIndex own = params.grid.place();
   const Span span = pass.sequences[pass.sequences.find(own.batch, own.token)];
   if (own.token < span.first || own.token >= span.first + span.length) {
     return;
@@ -282,7 +280,7 @@ __global__ void __launch_bounds__(WarpPerToken::kThreads)
   float sums[kPerLane] = {};
   float total = 0;
   for (int token = pass.for_keys ? own.token : span.first; token < end; ++token) {
-    const Place other{own.batch, token, own.head};
+    const TokenIndex other{own.batch, token, own.head};
     const float* keys = pass.other.keys.at<float>(other);
     const float* values = pass.other.values.at<float>(other);
     const float c = coefficient<What>(

@@ -8,15 +8,13 @@
 
 namespace longwave::based::passes {
 
-using namespace device;
-
 inline constexpr int kChunk = 12;  ///< tokens between barriers; more would spill registers
 inline constexpr int kQuad = 4;
 inline constexpr int kShortVector = kWarpThreads + kQuad;  ///< x, padded with zeros
 
 /// Up to kChunk tokens of one head, in the order of the pass.
 struct Chunk {
-  Place first;
+  TokenIndex first;
   int direction;
   int count;
 
@@ -25,7 +23,7 @@ struct Chunk {
         direction(pass.for_keys ? -1 : 1),
         count(min(span.length - done, kChunk)) {}
 
-  __device__ Place operator[](int t) const {
+  __device__ TokenIndex operator[](int t) const {
     return {first.batch, first.token + direction * t, first.head};
   }
 };

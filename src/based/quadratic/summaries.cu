@@ -12,13 +12,11 @@
 namespace longwave::based::passes {
 namespace {
 
-using namespace device;
-
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kRowBlocks = 2;  ///< of a warp
-constexpr int kRows = kWarps * kRowBlocks * kBlock;
-constexpr int kColumnBlocks = kSliceColumns / kBlock;
+constexpr int kRows = kWarps * kRowBlocks * kFrag;
+constexpr int kColumnBlocks = kSliceColumns / kFrag;
 constexpr int kTokens = kWarpThreads;  ///< of a stage
 constexpr int kAccumulateThreads = 256;
 
@@ -45,8 +43,8 @@ struct Share {
   T keys[kCount] = {};
   Factors factors{};
 
-  __device__ Share(const Pass& pass, const Place& first, int tokens) {
-    const auto place = [&](int t) { return Place{first.batch, first.token + t, first.head}; };
+  __device__ Share(const Pass& pass, const TokenIndex& first, int tokens) {
+    const auto place = [&](int t) { return TokenIndex{first.batch, first.token + t, first.head}; };
     const int top = kCount * warp_index();
     const T* from = pass.other.keys.at<T>(place(top), lane_index());
 #pragma unroll
@@ -105,7 +103,7 @@ struct RowBlock {
       float* row = moments + (top + row_of(2 * half)) * (pass.value_dim + 1);
 #pragma unroll
       for (int i = 0; i < 8 * kColumnBlocks; ++i) {
-        const int column = left + i / 8 * kBlock + column_of(i % 8);
+        const int column = left + i / 8 * kFrag + column_of(i % 8);
         if (row_half(i % 8) == half && column < pass.value_dim) {
           row[column] = sums[i / 8][i % 8];
         }
@@ -126,7 +124,7 @@ __global__ void __launch_bounds__(kThreads, 3) summarise(const __grid_constant__
   auto& stages = shared_memory<Stage<T>[2]>();
   const auto& [pass, summaries, row_parts, slices] = params;
   const int block = static_cast<int>(blockIdx.x);
-  const int top = block % row_parts * kRows + warp_index() * kRowBlocks * kBlock;
+  const int top = block % row_parts * kRows + warp_index() * kRowBlocks * kFrag;
   const int left = block / row_parts % slices * kSliceColumns;
   const int head = block / row_parts / slices % pass.heads;
   const Stretch group =
@@ -142,11 +140,11 @@ __global__ void __launch_bounds__(kThreads, 3) summarise(const __grid_constant__
   const int rows = state_rows(pass.key_dim);
   const int tokens = min(group.span.length - group.top, kGroup);
   const auto fetch = [&](int stage, int done) {
-    const Place first{group.span.batch, group.span.first + group.top + done, head};
-    copy_async<kThreads>(stages[stage].values, pass.other.values.at<T>(first, left),
-                         pass.other.values.token_stride(), tokens - done, pass.value_dim - left,
-                         static_cast<int>(threadIdx.x));
-    commit_copies();
+    const TokenIndex first{group.span.batch, group.span.first + group.top + done, head};
+    cp_async<kThreads>(stages[stage].values, pass.other.values.at<T>(first, left),
+                       pass.other.values.token_stride(), tokens - done, pass.value_dim - left,
+                       static_cast<int>(threadIdx.x));
+    cp_async_commit();
     return Share<T>(pass, first, tokens - done);
   };
 
@@ -158,19 +156,19 @@ __global__ void __launch_bounds__(kThreads, 3) summarise(const __grid_constant__
   }
   for (int done = 0, stage = 0; done < tokens; done += kTokens, stage ^= 1) {
     share.store(stages[stage], pass.other.scale);
-    wait_for_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();
     if (done + kTokens < tokens) {
       share = fetch(stage ^ 1, done + kTokens);
     }
 #pragma unroll 1
-    for (int first = 0; first < kTokens && top < rows; first += kBlock) {
+    for (int first = 0; first < kTokens && top < rows; first += kFrag) {
       const Accumulator upper = blocks[0].weigh(stages[stage], first);
       const Accumulator lower = blocks[1].weigh(stages[stage], first);
 #pragma unroll
       for (int i = 0; i < kColumnBlocks; ++i) {
         const Accumulator columns =
-            widen<T>(load_transposed(stages[stage].values, first, kBlock * i));
+            widen<T>(load_transposed(stages[stage].values, first, kFrag * i));
         mma_tf32_transposed(blocks[0].sums[i], upper, columns);
         mma_tf32_transposed(blocks[1].sums[i], lower, columns);
       }
@@ -179,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 3) summarise(const __grid_constant__
   float* moments = summaries.at(pass, group.sequence, group.span, head, next_step);
 #pragma unroll
   for (int i = 0; i < kRowBlocks; ++i) {
-    blocks[i].store(pass, moments, top + kBlock * i, left);
+    blocks[i].store(pass, moments, top + kFrag * i, left);
   }
 }
 

@@ -24,15 +24,13 @@ struct Summaries {
   int inner_slots = 0;
   States before, after;  ///< at the two ends of the pass
 
-  __device__ static int steps(const device::Span& span) {
-    return device::ceil_div(span.length, kGroup);
-  }
+  __device__ static int steps(const Span& span) { return ceil_div(span.length, kGroup); }
   __device__ static int step(const Pass& pass, const Stretch& tokens) {
     return pass.for_keys ? steps(tokens.span) - 1 - tokens.top / kGroup : tokens.top / kGroup;
   }
 
-  [[nodiscard]] __device__ float* at(const Pass& pass, int sequence, const device::Span& span,
-                                     int head, int step) const {
+  [[nodiscard]] __device__ float* at(const Pass& pass, int sequence, const Span& span, int head,
+                                     int step) const {
     const std::int64_t slot = step == 0 ? inner_slots + sequence
                                         : span.batch * ((pass.sequences.tokens - 1) / kGroup) +
                                               span.first / kGroup + step - 1;

@@ -5,7 +5,7 @@
 
 #include "device/fragment.cuh"
 
-namespace longwave::device {
+namespace longwave {
 
 /// To nearest: mma.sync would cut the digits off, and so shrink every sum.
 __device__ inline float round_to_tf32(float x) {
@@ -32,4 +32,4 @@ __device__ inline void mma_tf32_transposed(Accumulator& sums, const Accumulator&
   }
 }
 
-}  // namespace longwave::device
+}  // namespace longwave

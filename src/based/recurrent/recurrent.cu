@@ -18,8 +18,6 @@
 
 namespace longwave::based {
 namespace {
-
-using namespace device;
 using namespace passes;
 
 constexpr int kMostRowWarps = ceil_div(state_rows(kLargestStateKeyDim), kWarpThreads);

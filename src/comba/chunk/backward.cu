@@ -101,7 +101,7 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
       .before_decay = args.read == CombaRead::kBeforeDecay,
       .l2norm = args.l2norm};
   launch_walks<T, KeyDim>(args, params, y, call);
-  call.launch(chunk_gradients<kBackend, T, kKeys>,
+  call.launch(chunk_gradients<Arch, T, kKeys>,
               {.grid = static_cast<unsigned>(params.chunks().numbers()) * params.heads * slices,
                .threads = kGradientThreads,
                .shared_bytes = sizeof(GradientShared<T, kKeys>)},
@@ -117,11 +117,11 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
   const auto blocks = [](std::int64_t threads) {
     return static_cast<unsigned>(ceil_div(threads, kFinishThreads));
   };
-  call.launch(finish_gates<kBackend, T>,
+  call.launch(finish_gates<Arch, T>,
               {.grid = blocks(batch * length * heads), .threads = kFinishThreads}, finish);
   if (params.heads_per_key > 1 || (args.l2norm && slices > 1)) {
     call.launch(
-        finish_keys<kBackend, T>,
+        finish_keys<Arch, T>,
         {.grid = dim3(blocks(batch * length * args.k.shape[2] * kWarpThreads), args.p ? 3 : 2),
          .threads = kFinishThreads},
         finish);
@@ -131,7 +131,7 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
 }  // namespace
 
 template <>
-void launch_chunked<kBackend>(const CombaBackwardArgs& args, GpuCall& call) {
+void launch_chunked<Arch>(const CombaBackwardArgs& args, GpuCall& call) {
   with_row_type(args.k, [&]<class T, int KeyDim> { launch_as<T, KeyDim>(args, call); });
 }
 

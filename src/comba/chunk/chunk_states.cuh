@@ -10,8 +10,6 @@
 
 namespace longwave::comba {
 
-using namespace device;
-
 /// Transposed and rounded, in squares of 8 value columns by 8 keys. A warp holds such a square in
 /// one register, and so writes a whole line at a time.
 struct Snapshots {
@@ -40,9 +38,9 @@ struct Snapshots {
 #pragma unroll
     for (int i = 0; i < Columns / 8; i += kDown) {
       const int down = i + thread / Keys;
-      copy_eight_async(tile.address(8 * down + thread % 8, 8 * across),
-                       first[down * key_groups].pairs + thread % 8 * 4,
-                       column / 8 + down < column_groups && key / 8 + across < key_groups ? 16 : 0);
+      cp_async_128(tile.address(8 * down + thread % 8, 8 * across),
+                   first[down * key_groups].pairs + thread % 8 * 4,
+                   column / 8 + down < column_groups && key / 8 + across < key_groups ? 16 : 0);
     }
   }
 };

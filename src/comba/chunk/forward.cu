@@ -4,7 +4,7 @@
 namespace longwave::comba {
 
 template <>
-void launch_chunked<kBackend>(const CombaArgs& args, GpuCall& call) {
+void launch_chunked<Arch>(const CombaArgs& args, GpuCall& call) {
   with_row_type(args.k, [&]<class T, int KeyDim> {
     using Kernels = Walker<T, KeyDim>;
     const Sequences sequences(args.v, args.cu_seqlens);

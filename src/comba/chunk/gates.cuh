@@ -11,8 +11,6 @@
 
 namespace longwave::comba {
 
-using namespace device;
-
 struct alignas(16) Gates {
   float log_decay[kChunk];  ///< G, the running sum of g inside the chunk, in base 2
   float log_seen[kChunk];   ///< the same for the state as the token reads it

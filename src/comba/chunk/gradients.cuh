@@ -27,7 +27,7 @@ namespace longwave::comba {
 enum Role : std::uint8_t { kOfQ, kOfK, kOfP, kRoles };
 
 inline constexpr int kGradientThreads = kRoles * kWarpgroupThreads;
-constexpr int kWidestKeySlice = kOnHopper ? 128 : 64;
+constexpr int kWidestKeySlice = kIsSm90<Arch> ? 128 : 64;
 
 struct GradientParams {
   Strided keys[kRoles];
@@ -52,7 +52,7 @@ struct GradientParams {
 
 template <class T, int Keys>
 struct GradientShared {
-  static constexpr int kColumns = kOnHopper ? 64 : 32;
+  static constexpr int kColumns = kIsSm90<Arch> ? 64 : 32;
 
   struct Stage {
     Tile<T, kColumns, Keys> state, d_state;
@@ -63,7 +63,7 @@ struct GradientShared {
   Tile<T, kChunk, kChunk> squares[2];  ///< F and H
   union {
     Stage stages[2];
-    Tile<T, kBlock, Keys> results[kRoles][kWarpgroupWarps];
+    Tile<T, kFrag, Keys> results[kRoles][kWarpgroupWarps];
   };
   Gates gates;
   alignas(16) float key_gains[kChunk];  ///< beta, and the key's reciprocal norm
@@ -101,9 +101,9 @@ class ChunkGradient {
  private:
   using Shared = GradientShared<T, Keys>;
   static constexpr int kColumns = Shared::kColumns;
-  static constexpr int kKeyBlocks = Keys / kBlock;
+  static constexpr int kKeyFrags = Keys / kFrag;
 
-  __device__ static void meet() { Meeting{0, kGradientThreads}.arrive_and_wait(); }
+  __device__ static void meet() { UnalignedNamedBarrier{0, kGradientThreads}.arrive_and_wait(); }
 
   [[nodiscard]] __device__ const auto& keys_of(int role) const {
     return shared_.keys[role == kOfP && !params_.has_p ? kOfK : role];
@@ -115,7 +115,7 @@ class ChunkGradient {
     }
     auto& stage = shared_.stages[column / kColumns % 2];
     const Strided& values = params_.values[role_];
-    copy_async<kWarpgroupThreads>(
+    cp_async<kWarpgroupThreads>(
         stage.values[role_], values.at<T>(tokens_.batch, tokens_.first, head_) + column,
         values.strides[1], tokens_.length, params_.value_dim - column, thread_);
     if constexpr (OfKeys) {
@@ -132,10 +132,10 @@ class ChunkGradient {
     for (int column = 0; column < 2 * kColumns; column += kColumns) {
       load_stage(column);
       if (column > 0 && (role_ != kOfP || params_.has_p)) {
-        copy_async<kWarpgroupThreads>(shared_.keys[role_], first_row + first_key_, keys.strides[1],
-                                      tokens_.length, params_.key_dim - first_key_, thread_);
+        cp_async<kWarpgroupThreads>(shared_.keys[role_], first_row + first_key_, keys.strides[1],
+                                    tokens_.length, params_.key_dim - first_key_, thread_);
       }
-      commit_copies();
+      cp_async_commit();
     }
     if (role_ == kOfP && top_ == 0) {
       LaneGates gates;
@@ -148,7 +148,7 @@ class ChunkGradient {
 #pragma unroll 4
       for (int key = thread_ % 2 * 8; key < params_.key_dim; key += 16) {
         const Accumulator x =
-            load_up_to_eight(first_row + token * keys.strides[1] + key, params_.key_dim - key);
+            load_vec8(first_row + token * keys.strides[1] + key, params_.key_dim - key);
         square += lane_dot(x, x);
       }
     }
@@ -160,36 +160,36 @@ class ChunkGradient {
 #pragma unroll 1
     for (int column = 0; column < params_.value_dim; column += kColumns) {
       const auto& stage = shared_.stages[column / kColumns % 2];
-      wait_for_copies<1>();
-      fence_for_async_units();
+      cp_async_wait<1>();
+      fence_proxy_async(Arch{});
       meet();
-      Fragment own[kColumns / kBlock];
-      load_blocks(own, stage.values[role_], top_);
-      start_ab<Sums::kAdd>(sums_, own, OfKeys ? stage.d_state : stage.state);
+      Fragment own[kColumns / kFrag];
+      load_fragments(own, stage.values[role_], top_);
+      gemm_ab<Acc::kAdd>(Arch{}, sums_, own, OfKeys ? stage.d_state : stage.state);
       if constexpr (OfKeys) {
 #pragma unroll
         for (int i = 0; i < sizeof(stage.state); i += 16 * kWarpgroupThreads) {
-          const uint4 s = load_eight(shared_address(&stage.state) + i + 16 * thread_);
-          const uint4 d = load_eight(shared_address(&stage.d_state) + i + 16 * thread_);
+          const uint4 s = load_shared_128(shared_address(&stage.state) + i + 16 * thread_);
+          const uint4 d = load_shared_128(shared_address(&stage.d_state) + i + 16 * thread_);
           state_dot_ += lane_dot(widen<T>({s.x, s.y, s.z, s.w}), widen<T>({d.x, d.y, d.z, d.w}));
         }
-        wait_for_products<0>(sums_);
+        gemm_wait<0>(Arch{}, sums_);
       } else {
-        start_abt<Sums::kAdd>(square_, own, stage.values[kOfK]);
-        wait_for_products<0>(sums_, square_);
+        gemm_abt<Acc::kAdd>(Arch{}, square_, own, stage.values[kOfK]);
+        gemm_wait<0>(Arch{}, sums_, square_);
       }
       if (column + 2 * kColumns < params_.value_dim) {
         meet();
         load_stage(column + 2 * kColumns);
       }
-      commit_copies();
+      cp_async_commit();
     }
     if (OfKeys && thread_ < kChunk) {
       shared_.key_gains[thread_] =
           shared_.gates.beta[thread_] * reciprocal_norm(shared_.squared_norms[kOfK][thread_]);
     }
-    wait_for_copies<0>();
-    fence_for_async_units();
+    cp_async_wait<0>();
+    fence_proxy_async(Arch{});
     meet();
   }
 
@@ -198,7 +198,7 @@ class ChunkGradient {
     const bool of_p = role_ == kOfP;
     const Gates& gates = shared_.gates;
     const RowValues logs = RowValues::load((of_p ? gates.log_seen : gates.log_decay) + top_);
-    const Accumulator diagonal = choose(square_, top_ / kBlock);
+    const Accumulator diagonal = choose(square_, top_ / kFrag);
     RowValues gains;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -211,20 +211,20 @@ class ChunkGradient {
                                 __fdividef(product, step.applied));
       }
     }
-    Fragment weights[kChunkBlocks];
+    Fragment weights[kChunkFrags];
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
-      const auto earlier = ColumnValues::load(gates.log_decay + kBlock * j);
+    for (int j = 0; j < kChunkFrags; ++j) {
+      const auto earlier = ColumnValues::load(gates.log_decay + kFrag * j);
       const Accumulator decay = generate([&](int e) { return fast_exp2(logs[e] - earlier[e]); });
       const Accumulator weight =
-          square_[j] * gains * (decay * ColumnValues::load(shared_.key_gains + kBlock * j));
-      weights[j] = keep_lower(round_to<T>(weight), top_ - kBlock * j - (of_p ? 1 : 0));
-      store_block(shared_.squares[of_p], top_, kBlock * j, weights[j]);
+          square_[j] * gains * (decay * ColumnValues::load(shared_.key_gains + kFrag * j));
+      weights[j] = keep_lower(round_to<T>(weight), top_ - kFrag * j - (of_p ? 1 : 0));
+      store_fragment(shared_.squares[of_p], top_, kFrag * j, weights[j]);
     }
     meet();
     scale(sums_, RowValues{gains.x[0] * fast_exp2(logs.x[0]), gains.x[1] * fast_exp2(logs.x[1])});
-    start_ab<Sums::kAdd>(sums_, weights, shared_.keys[kOfK]);
-    wait_for_products<0>(sums_);
+    gemm_ab<Acc::kAdd>(Arch{}, sums_, weights, shared_.keys[kOfK]);
+    gemm_wait<0>(Arch{}, sums_);
   }
 
   /// Of k, through both.
@@ -236,25 +236,25 @@ class ChunkGradient {
                            gains.x[1] * fast_exp2(total - logs.x[1])});
     // Each of a row's four lanes has its whole dot.
     const RowValues dots = dots_with_own_keys();
-    shared_.through_state[top_ / kBlock] =
+    shared_.through_state[top_ / kFrag] =
         sum_over_lanes(state_dot_ * fast_exp2(total) + (dots.x[0] + dots.x[1]) / 4);
     meet();
-    Fragment weights[2][kChunkBlocks];
+    Fragment weights[2][kChunkFrags];
 #pragma unroll
-    for (int i = 0; i < 2 * kChunkBlocks; ++i) {
-      weights[i / kChunkBlocks][i % kChunkBlocks] =
-          load_transposed(shared_.squares[i / kChunkBlocks], i % kChunkBlocks * kBlock, top_);
+    for (int i = 0; i < 2 * kChunkFrags; ++i) {
+      weights[i / kChunkFrags][i % kChunkFrags] =
+          load_transposed(shared_.squares[i / kChunkFrags], i % kChunkFrags * kFrag, top_);
     }
-    start_ab<Sums::kAdd>(sums_, weights[0], shared_.keys[kOfQ]);
-    start_ab<Sums::kAdd>(sums_, weights[1], keys_of(kOfP));
-    wait_for_products<0>(sums_);
+    gemm_ab<Acc::kAdd>(Arch{}, sums_, weights[0], shared_.keys[kOfQ]);
+    gemm_ab<Acc::kAdd>(Arch{}, sums_, weights[1], keys_of(kOfP));
+    gemm_wait<0>(Arch{}, sums_);
   }
 
   [[nodiscard]] __device__ RowValues dots_with_own_keys() const {
     RowValues dots{0, 0};
 #pragma unroll
-    for (int i = 0; i < kKeyBlocks; ++i) {
-      const Accumulator x = widen<T>(load_block(keys_of(role_), top_, kBlock * i));
+    for (int i = 0; i < kKeyFrags; ++i) {
+      const Accumulator x = widen<T>(load_fragment(keys_of(role_), top_, kFrag * i));
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         dots.x[row_half(e)] += x[e] * sums_[i][e];
@@ -274,31 +274,31 @@ class ChunkGradient {
       gain.x[row] = squares.x[row] == 0 ? fast_rsqrt(kL2NormEpsilon) : 1;
     }
 #pragma unroll
-    for (int i = 0; i < kKeyBlocks; ++i) {
-      sums_[i] = sums_[i] * gain + widen<T>(load_block(keys_of(role_), top_, kBlock * i)) * along;
+    for (int i = 0; i < kKeyFrags; ++i) {
+      sums_[i] = sums_[i] * gain + widen<T>(load_fragment(keys_of(role_), top_, kFrag * i)) * along;
     }
   }
 
   __device__ void store() {
     // Without p, its gradient joins that of k.
-    auto& of_p = shared_.results[kOfP][top_ / kBlock];
+    auto& of_p = shared_.results[kOfP][top_ / kFrag];
     const bool hands_over = role_ == kOfP && !params_.has_p;
 #pragma unroll
-    for (int i = 0; i < kKeyBlocks; ++i) {
+    for (int i = 0; i < kKeyFrags; ++i) {
       if (hands_over) {
-        store_block(of_p, 0, kBlock * i, round_to<T>(sums_[i]));
+        store_fragment(of_p, 0, kFrag * i, round_to<T>(sums_[i]));
       }
     }
     meet();
     if (OfKeys && !params_.has_p) {
 #pragma unroll
-      for (int i = 0; i < kKeyBlocks; ++i) {
-        sums_[i] = sums_[i] + widen<T>(load_block(of_p, 0, kBlock * i));
+      for (int i = 0; i < kKeyFrags; ++i) {
+        sums_[i] = sums_[i] + widen<T>(load_fragment(of_p, 0, kFrag * i));
       }
     }
     if (!hands_over) {
       const MutableStrided& result = params_.d_keys[role_];
-      store_rows(sums_, shared_.results[role_][top_ / kBlock],
+      store_rows(sums_, shared_.results[role_][top_ / kFrag],
                  result.at<T>(tokens_.batch, tokens_.first + top_, head_) + first_key_,
                  result.strides[1], tokens_.length - top_, min(params_.key_dim - first_key_, Keys));
     }
@@ -339,17 +339,17 @@ class ChunkGradient {
   int head_ = static_cast<int>(blockIdx.x / params_.slices % params_.heads);
   int first_key_ = static_cast<int>(blockIdx.x % params_.slices) * Keys;
   int thread_ = static_cast<int>(threadIdx.x % kWarpgroupThreads);
-  int top_ = warp_index() % kWarpgroupWarps * kBlock;
-  Accumulator sums_[kKeyBlocks] = {};
-  Accumulator square_[kChunkBlocks] = {};
+  int top_ = warp_index() % kWarpgroupWarps * kFrag;
+  Accumulator sums_[kKeyFrags] = {};
+  Accumulator square_[kChunkFrags] = {};
   float state_dot_ = 0;
 };
 
 /// The grid is (chunks, value heads, slices of the keys), flat.
-template <Backend, class T, int Keys>
+template <class Arch, class T, int Keys>
 __global__ void __launch_bounds__(kGradientThreads, 1)
     chunk_gradients(const __grid_constant__ GradientParams params) {
-  static_assert(sizeof(GradientShared<T, Keys>) <= kSharedLimit);
+  static_assert(sizeof(GradientShared<T, Keys>) <= Arch::kSharedLimit);
   const int number = static_cast<int>(blockIdx.x / params.slices / params.heads);
   const Group chunk = params.chunks()[number];
   const Span span = params.chunks().sequences[chunk.sequence];

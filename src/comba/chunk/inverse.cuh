@@ -6,11 +6,9 @@
 
 namespace longwave::comba {
 
-using namespace device;
-
 /// A warp's shared memory for `invert_block`. The padding keeps stores free of bank conflicts.
 struct alignas(16) BlockScratch {
-  float columns[kBlock][kBlock + 4];
+  float columns[kFrag][kFrag + 4];
 };
 
 /// Inverts a block on the diagonal in fp32, and writes the result in fp16 to block `index` of the
@@ -27,17 +25,17 @@ __device__ inline void invert_block(const Accumulator& lower, BlockScratch& scra
   }
   __syncwarp();
   // The 1 is read back: as a constant, the identity would take 16 registers from chunk to chunk.
-  const int column = lane_index() % kBlock;
+  const int column = lane_index() % kFrag;
   const float one = scratch.columns[0][0];
-  float x[kBlock];
+  float x[kFrag];
 #pragma unroll
-  for (int i = 0; i < kBlock; ++i) {
+  for (int i = 0; i < kFrag; ++i) {
     x[i] = i == column ? one : 0;
   }
 #pragma unroll
-  for (int j = 0; j < kBlock - 1; ++j) {
+  for (int j = 0; j < kFrag - 1; ++j) {
 #pragma unroll
-    for (int first = (j + 1) / 4 * 4; first < kBlock; first += 4) {
+    for (int first = (j + 1) / 4 * 4; first < kFrag; first += 4) {
       const float4 quad = *reinterpret_cast<const float4*>(&scratch.columns[j][first]);
       const float factors[4] = {quad.x, quad.y, quad.z, quad.w};
 #pragma unroll
@@ -47,14 +45,14 @@ __device__ inline void invert_block(const Accumulator& lower, BlockScratch& scra
     }
   }
   // The two lanes that have a column write a half each.
-  const int half = lane_index() / kBlock;
+  const int half = lane_index() / kFrag;
   Pair pairs[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     pairs[i] = half == 0 ? pack<Float16>(x[2 * i], x[2 * i + 1])
                          : pack<Float16>(x[2 * i + 8], x[2 * i + 9]);
   }
-  store_eight(tile.address(kBlock * index, kBlock * index, column, 8 * half), pairs);
+  store_shared_128(tile.address(kFrag * index, kFrag * index, column, 8 * half), pairs);
   __syncwarp();
 }
 
@@ -65,14 +63,14 @@ __device__ inline void invert_block(const Accumulator& lower, BlockScratch& scra
 template <int Blocks, class AnyTile>
 __device__ inline void invert_row(Accumulator (&row)[Blocks], int index, const AnyTile& factors) {
   constexpr int kLast = Blocks - 1;
-  Fragment finished = load_transposed(factors, kBlock * kLast, kBlock * kLast);
-  RightFragment operands[Blocks][kLast];
+  Fragment finished = load_transposed(factors, kFrag * kLast, kFrag * kLast);
+  FragmentB operands[Blocks][kLast];
 #pragma unroll
   for (int j = kLast - 1; j >= 0; --j) {
 #pragma unroll
     for (int m = kLast; m >= j; --m) {
-      operands[m][j] = m == j ? load_right_transposed(factors, kBlock * j, kBlock * j)
-                              : load_right(factors, kBlock * m, kBlock * j);
+      operands[m][j] = m == j ? load_b_transposed(factors, kFrag * j, kFrag * j)
+                              : load_b(factors, kFrag * m, kFrag * j);
     }
   }
   for (Pair& pair : finished.pairs) {

@@ -5,16 +5,14 @@
 
 namespace longwave::comba {
 
-using namespace device;
-
 /// The squared lengths of the lane's two among the 16 rows from `first_row` on. Squares outgrow
 /// fp16, so they are summed in fp32.
 template <int Rows, int Columns>
 __device__ inline RowValues row_squares(const Tile<Float16, Rows, Columns>& tile, int first_row) {
   RowValues sums{0, 0};
 #pragma unroll 4
-  for (int column = 0; column < Columns; column += kBlock) {
-    const Accumulator block = widen<Float16>(load_block(tile, first_row, column));
+  for (int column = 0; column < Columns; column += kFrag) {
+    const Accumulator block = widen<Float16>(load_fragment(tile, first_row, column));
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       sums.x[row_half(e)] += block.x[e] * block.x[e];
@@ -31,11 +29,11 @@ __device__ inline RowValues row_squares(const Tile<BFloat16, Rows, Columns>& til
   const Pair ones = pack<BFloat16>(1, 1);
   float sums[4] = {};
 #pragma unroll
-  for (int first = 0; first < Columns; first += 4 * kBlock) {
+  for (int first = 0; first < Columns; first += 4 * kFrag) {
     Fragment chains{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Fragment x = load_block(tile, first_row, first + kBlock * i);
+      const Fragment x = load_fragment(tile, first_row, first + kFrag * i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const auto pair = as_vector<BFloat16>(x.pairs[j]);

@@ -16,7 +16,7 @@ namespace longwave::comba {
 #ifdef LONGWAVE_SM90
 using sm90::Walker;
 #else
-using portable::Walker;
+using sm80::Walker;
 #endif
 
 inline Timeline make_timeline(const CombaArgs& args, const Segments& segments,

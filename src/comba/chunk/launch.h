@@ -11,10 +11,10 @@ namespace longwave::comba {
 
 /// For 16-bit tensors with aligned rows, at least one token and at least one sequence. Nothing is
 /// written past the end of `cu_seqlens`.
-template <Backend>
+template <class Arch>
 void launch_chunked(const CombaArgs& args, GpuCall& call);
 
-template <Backend>
+template <class Arch>
 void launch_chunked(const CombaBackwardArgs& args, GpuCall& call);
 
 }  // namespace longwave::comba

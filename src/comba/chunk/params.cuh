@@ -26,7 +26,7 @@
 
 namespace longwave::comba {
 
-inline constexpr int kChunkBlocks = kChunk / kBlock;
+inline constexpr int kChunkFrags = kChunk / kFrag;
 
 enum class Pass : std::uint8_t {
   kSummarise,  ///< the transition and the state of the segment before each cut

@@ -18,7 +18,7 @@ struct FinishParams {
 };
 
 /// Whether a token exists, and lies in a sequence.
-__device__ inline bool is_used(const FinishParams& params, const Place& at) {
+__device__ inline bool is_used(const FinishParams& params, const TokenIndex& at) {
   const Sequences& sequences = params.parts.chunks().sequences;
   return at.batch < params.batch &&
          (!sequences.packed() || at.token < sequences.bounds[sequences.count]);
@@ -26,12 +26,12 @@ __device__ inline bool is_used(const FinishParams& params, const Place& at) {
 
 /// Sums d_g over the slices, and applies the deferred part of beta to d_v. A thread takes a token
 /// and value head.
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __launch_bounds__(kFinishThreads)
     finish_gates(const __grid_constant__ FinishParams params) {
   const GradientParams& parts = params.parts;
-  const Place at = Place::of(std::int64_t{blockIdx.x} * kFinishThreads + threadIdx.x, params.tokens,
-                             parts.heads);
+  const TokenIndex at = TokenIndex::of(std::int64_t{blockIdx.x} * kFinishThreads + threadIdx.x,
+                                       params.tokens, parts.heads);
   if (!is_used(params, at)) {
     return;
   }
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kFinishThreads)
     T* row = params.d_v.at<T>(at.batch, at.token, at.head);
     for (int column = 0; column < parts.value_dim; column += 8) {
       const int count = parts.value_dim - column;
-      store_up_to_eight(row + column, count, load_up_to_eight(row + column, count) * deferred);
+      store_vec8(row + column, count, load_vec8(row + column, count) * deferred);
     }
   }
 }
@@ -56,13 +56,13 @@ __global__ void __launch_bounds__(kFinishThreads)
 /// Sums a gradient of keys over the value heads that share them, and ends the chain rule of l2norm
 /// where the keys were sliced. A warp takes a token and key head; the grid's second axis is the
 /// role.
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __launch_bounds__(kFinishThreads)
     finish_keys(const __grid_constant__ FinishParams params) {
   const GradientParams& parts = params.parts;
-  const Place at =
-      Place::of(std::int64_t{blockIdx.x} * (kFinishThreads / kWarpThreads) + warp_index(),
-                params.tokens, parts.heads / parts.heads_per_key);
+  const TokenIndex at =
+      TokenIndex::of(std::int64_t{blockIdx.x} * (kFinishThreads / kWarpThreads) + warp_index(),
+                     params.tokens, parts.heads / parts.heads_per_key);
   if (!is_used(params, at)) {
     return;
   }
@@ -71,16 +71,15 @@ __global__ void __launch_bounds__(kFinishThreads)
   Accumulator sum{};
   for (int head = at.head * parts.heads_per_key; head < (at.head + 1) * parts.heads_per_key;
        ++head) {
-    sum = sum +
-          load_up_to_eight(parts.d_keys[blockIdx.y].at<T>(at.batch, at.token, head) + key, count);
+    sum = sum + load_vec8(parts.d_keys[blockIdx.y].at<T>(at.batch, at.token, head) + key, count);
   }
   if (parts.l2norm && parts.slices > 1) {
     const Accumulator x =
-        load_up_to_eight(parts.keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count);
+        load_vec8(parts.keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count);
     sum = sum + x * (-sum_over_lanes(lane_dot(x, sum)) /
                      (sum_over_lanes(lane_dot(x, x)) + kL2NormEpsilon));
   }
-  store_up_to_eight(params.d_keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count, sum);
+  store_vec8(params.d_keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count, sum);
 }
 
 }  // namespace longwave::comba

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMostKeys, 1)
 }  // namespace
 
 void launch_scan(const Timeline& timeline, GpuCall& call) {
-  const dim3 grid(device::ceil_div(timeline.value_dim, kColumns), timeline.heads,
+  const dim3 grid(ceil_div(timeline.value_dim, kColumns), timeline.heads,
                   timeline.segments.cuts() / timeline.segments.cuts_per_row);
   call.launch(scan_cuts, {.grid = grid, .threads = timeline.key_dim}, timeline);
 }

@@ -15,8 +15,8 @@ __device__ void for_each_element(Accumulator (&state)[Blocks], const Timeline& t
     const int keys = column < timeline.value_dim ? timeline.key_dim - column_of(e) : 0;
     float* element = &matrix(column_of(e), column);
 #pragma unroll
-    for (int i = 0; i < Blocks; ++i, element += kBlock * matrix.key_stride) {
-      if (kBlock * i < keys) {
+    for (int i = 0; i < Blocks; ++i, element += kFrag * matrix.key_stride) {
+      if (kFrag * i < keys) {
         visit(state[i].x[e], *element);
       }
     }
@@ -30,7 +30,7 @@ __device__ void load_state(Accumulator (&state)[Blocks], const Walk& walk, const
   if (first_column < 0) {
 #pragma unroll
     for (int i = 0; i < Blocks; ++i) {
-      state[i] = identity() * (kBlock * i == first_column + kBlock * Blocks ? 1.0F : 0.0F);
+      state[i] = identity() * (kFrag * i == first_column + kFrag * Blocks ? 1.0F : 0.0F);
     }
   } else if (const StateMatrix start = walk.timeline.start_of(work.segment, work.head);
              start.data != nullptr && (ThePass != Pass::kSummarise || work.segment.from_cut < 0)) {

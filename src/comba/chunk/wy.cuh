@@ -22,8 +22,8 @@ struct MixScratch {
 /// Right of its diagonal, A is written only here.
 template <class T>
 __device__ void clear_upper_blocks(Mixers<T>& mixers, int row) {
-  for (int j = row + 1; j < kChunkBlocks; ++j) {
-    store_block(mixers.a, kBlock * row, kBlock * j, Fragment{});
+  for (int j = row + 1; j < kChunkFrags; ++j) {
+    store_fragment(mixers.a, kFrag * row, kFrag * j, Fragment{});
   }
 }
 
@@ -93,50 +93,50 @@ __device__ RowFactors make_factors(const RowGates& gates, const Norms& norms, co
 
 /// Turns block row `row` of P K^T and Q K^T into that of T and A.
 template <Pass ThePass, class T>
-__device__ void mix_row(const Accumulator (&reads)[kChunkBlocks],
-                        const Accumulator (&scores)[kChunkBlocks], const RowFactors& rows,
+__device__ void mix_row(const Accumulator (&reads)[kChunkFrags],
+                        const Accumulator (&scores)[kChunkFrags], const RowFactors& rows,
                         const float* key_logs, const Gates& gates, int row, Mixers<T>& mixers,
                         BlockScratch& scratch, const NamedBarrier& warpgroup) {
   const auto decay_of = [&](int j) {
-    const auto earlier = ColumnValues::load(key_logs + kBlock * j);
+    const auto earlier = ColumnValues::load(key_logs + kFrag * j);
     const Accumulator decay =
         generate([&](int e) { return fast_exp2(rows.log_query[e] - earlier[e]); });
-    return ThePass == Pass::kReplay ? decay * ColumnValues::load(gates.beta + kBlock * j) : decay;
+    return ThePass == Pass::kReplay ? decay * ColumnValues::load(gates.beta + kFrag * j) : decay;
   };
 
   // Until the end, T's slot holds the inversion's operands. From the diagonal on, what this loop
   // stores there is of no use.
 #pragma unroll
-  for (int j = 0; j < kChunkBlocks - 1; ++j) {
+  for (int j = 0; j < kChunkFrags - 1; ++j) {
     const Accumulator decay = decay_of(j);
-    store_block(mixers.t, kBlock * row, kBlock * j,
-                round_to<Float16>(reads[j] * decay * rows.read));
+    store_fragment(mixers.t, kFrag * row, kFrag * j,
+                   round_to<Float16>(reads[j] * decay * rows.read));
     if constexpr (has_queries(ThePass)) {
       // A block at or right of the diagonal goes to the diagonal, which is replaced below.
-      store_block(mixers.a, kBlock * row, kBlock * min(j, row), round_to<T>(scores[j] * decay));
+      store_fragment(mixers.a, kFrag * row, kFrag * min(j, row), round_to<T>(scores[j] * decay));
     }
   }
   const Accumulator decay = decay_of(row);
   if constexpr (has_queries(ThePass)) {
     const Accumulator a = choose(scores, row) * decay;
-    store_block(
-        mixers.a, kBlock * row, kBlock * row,
+    store_fragment(
+        mixers.a, kFrag * row, kFrag * row,
         round_to<T>(generate([&](int e) { return column_of(e) <= row_of(e) ? a.x[e] : 0; })));
   }
   invert_block(choose(reads, row) * decay * rows.read, scratch, mixers.t, row);
 
-  Accumulator inverse[kChunkBlocks];
+  Accumulator inverse[kChunkFrags];
   warpgroup.arrive_and_wait();
   invert_row(inverse, row, mixers.t);
-  ColumnValues beta[kChunkBlocks];
+  ColumnValues beta[kChunkFrags];
   load_columns(beta, gates.beta);
   warpgroup.arrive_and_wait();
 #pragma unroll
-  for (int j = 0; j < kChunkBlocks; ++j) {
+  for (int j = 0; j < kChunkFrags; ++j) {
     for (float& x : beta[j].x) {
       x = ThePass == Pass::kReplay ? 1 : ThePass == Pass::kReverse ? split_step<T>(x).applied : x;
     }
-    store_block(mixers.t, kBlock * row, kBlock * j, round_to<T>(inverse[j] * beta[j]));
+    store_fragment(mixers.t, kFrag * row, kFrag * j, round_to<T>(inverse[j] * beta[j]));
   }
 }
 

@@ -20,8 +20,6 @@
 namespace longwave::comba {
 namespace {
 
-using device::Span;
-
 /// The gradients of a sequence's q, k and p after l2norm, summed over a key head's value heads.
 struct KeyGradients {
   Matrix q, k, p;
@@ -67,7 +65,7 @@ void backward_head(const CombaBackwardArgs& args, const Span& span, int sequence
   const int stretch = static_cast<int>(std::sqrt(span.length)) + 1;
   // Sets `states` to those before every `step`th token of [first, end).
   const auto replay = [&](Matrix state, int first, int end, int step, std::vector<Matrix>& states) {
-    states.resize(device::ceil_div(end - first, step), state);
+    states.resize(ceil_div(end - first, step), state);
     for (int t = first; t < end; ++t) {
       if ((t - first) % step == 0) {
         states[(t - first) / step] = state;
@@ -134,7 +132,7 @@ MutableTensorView as_rows(MutableTensorView gates) {
 }  // namespace
 
 void backward_on_cpu(const CombaBackwardArgs& args) {
-  const device::Sequences sequences(args.v, args.cu_seqlens);
+  const Sequences sequences(args.v, args.cu_seqlens);
   if (args.cu_seqlens) {
     for (const MutableTensorView& gradient :
          {args.d_q, args.d_k, args.d_v, args.d_p.value_or(args.d_k), as_rows(args.d_beta),

@@ -7,8 +7,6 @@
 namespace longwave::comba {
 namespace {
 
-using device::Span;
-
 /// `slot` is the sequence's index in the initial and final states.
 void run_head(const CombaArgs& args, const Span& span, std::int64_t slot, std::int64_t head) {
   Matrix state = load_state(args, args.initial_state, slot, head);
@@ -27,8 +25,8 @@ void run_head(const CombaArgs& args, const Span& span, std::int64_t slot, std::i
 }
 
 void run_sequences(const CombaArgs& args, const std::optional<TensorView>& state_indices) {
-  const device::Sequences sequences(args.v, args.cu_seqlens);
-  const device::Indices slots(state_indices);
+  const Sequences sequences(args.v, args.cu_seqlens);
+  const Indices slots(state_indices);
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (int sequence = 0; sequence < sequences.count; ++sequence) {
     for (std::int64_t head = 0; head < args.v.shape[2]; ++head) {
@@ -43,14 +41,14 @@ void run_sequences(const CombaArgs& args, const std::optional<TensorView>& state
 
 void run_on_cpu(const CombaArgs& args) {
   if (args.cu_seqlens) {
-    zero_tokens(args.o, 0, device::Indices(args.cu_seqlens)[args.cu_seqlens->shape[0] - 1]);
+    zero_tokens(args.o, 0, Indices(args.cu_seqlens)[args.cu_seqlens->shape[0] - 1]);
   }
   run_sequences(args, std::nullopt);
 }
 
 void step_on_cpu(const CombaStepArgs& args) {
   for (std::int64_t b = 0; args.state_indices && b < args.o.shape[0]; ++b) {
-    if (device::Indices(args.state_indices)[b] < 0) {
+    if (Indices(args.state_indices)[b] < 0) {
       zero_tokens(args.o, b, 0);
     }
   }

@@ -27,8 +27,6 @@
 namespace longwave::comba {
 namespace {
 
-using namespace device;
-
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kLaneKeys = kLargestKeyDim / kWarpThreads;

@@ -26,8 +26,6 @@
 namespace longwave::comba {
 namespace {
 
-using namespace device;
-
 constexpr int kColumns = kWarpThreads;
 constexpr int kMostWarps = kLargestKeyDim / kWarpThreads;
 

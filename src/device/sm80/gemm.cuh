@@ -1,13 +1,12 @@
-// The functions of device/sm90/gemm.cuh on mma.sync. Nothing is left in flight.
+// The GEMMs of device/gemm.cuh on mma.sync. Nothing is left in flight.
 #pragma once
 
-#include "device/mma.cuh"
+#include "device/gemm.cuh"
 
-namespace longwave::device {
+namespace longwave {
 
-/// One more column for a right operand.
 template <class T, int Rows>
-struct alignas(16) ExtraColumn {
+struct alignas(16) ExtraColumn<Sm80, T, Rows> {
   T values[Rows];
 
   __device__ void set(int row, float x) { values[row] = static_cast<T>(x); }
@@ -16,7 +15,11 @@ struct alignas(16) ExtraColumn {
   }
 };
 
-__device__ inline void fence_for_async_units() {}
+}  // namespace longwave
+
+namespace longwave::inline sm80 {
+
+__device__ inline void fence_proxy_async(Sm80 /*arch*/) {}
 
 template <int Count, int AtLaunch>
 __device__ inline void set_registers() {
@@ -24,65 +27,64 @@ __device__ inline void set_registers() {
 }
 
 template <int Pending, class... Finished>
-__device__ inline void wait_for_products(Finished&... /*finished*/) {}
+__device__ inline void gemm_wait(Sm80 /*arch*/, Finished&... /*finished*/) {}
 
-/// sums (+)= a times the blocks `right(step, block)`
-template <Sums Mode, class T, int Blocks, int Steps, class Right>
-__device__ inline void multiply_blocks(Accumulator (&sums)[Blocks], const Fragment (&a)[Steps],
-                                       Right right) {
+/// acc (+)= a times the fragments `b_at(row, column)`
+template <Acc Mode, class T, int Frags, int Steps, class LoadB>
+__device__ inline void multiply_fragments(Accumulator (&acc)[Frags], const Fragment (&a)[Steps],
+                                          LoadB b_at) {
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
 #pragma unroll
-    for (int j = 0; j < Blocks; ++j) {
-      if (Mode == Sums::kReplace && i == 0) {
-        sums[j] = {};
+    for (int j = 0; j < Frags; ++j) {
+      if (Mode == Acc::kZeroInit && i == 0) {
+        acc[j] = {};
       }
-      mma<T>(sums[j], a[i], right(kBlock * i, kBlock * j));
+      mma<T>(acc[j], a[i], b_at(kFrag * i, kFrag * j));
     }
   }
 }
 
-template <Sums Mode, class T, int Rows, int Columns, int Blocks, int Steps>
-__device__ inline void start_abt(Accumulator (&sums)[Blocks], Fragment (&a)[Steps],
-                                 const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
-  multiply_blocks<Mode, T>(
-      sums, a, [&](int i, int j) { return load_right_transposed(b, row + j, column + i); });
-}
-
-template <Sums Mode, class T, int Columns, int Inner>
-__device__ inline void start_abt(Accumulator (&sums)[Columns / kBlock],
-                                 const Tile<T, kWarpgroupRows, Inner>& a,
-                                 const Tile<T, Columns, Inner>& b) {
-  const int row = static_cast<int>(threadIdx.x / kWarpThreads % kWarpgroupWarps) * kBlock;
-#pragma unroll
-  for (int column = 0; column < Inner; column += kBlock) {
-    Fragment block[1] = {load_block(a, row, column)};
-    if (column == 0) {
-      start_abt<Mode>(sums, block, b);
-    } else {
-      start_abt<Sums::kAdd>(sums, block, b, 0, column);
-    }
-  }
-}
-
-template <Sums Mode, class T, int Rows, int Columns, int Blocks, int Steps>
-__device__ inline void start_ab(Accumulator (&sums)[Blocks], Fragment (&a)[Steps],
+template <Acc Mode, class T, int Rows, int Columns, int Frags, int Steps>
+__device__ inline void gemm_abt(Sm80 /*arch*/, Accumulator (&acc)[Frags], Fragment (&a)[Steps],
                                 const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
-  multiply_blocks<Mode, T>(sums, a,
-                           [&](int i, int j) { return load_right(b, row + i, column + j); });
+  multiply_fragments<Mode, T>(
+      acc, a, [&](int i, int j) { return load_b_transposed(b, row + j, column + i); });
+}
+
+template <Acc Mode, class T, int Columns, int Inner>
+__device__ inline void gemm_abt(Sm80 /*arch*/, Accumulator (&acc)[Columns / kFrag],
+                                const Tile<T, kWarpgroupRows, Inner>& a,
+                                const Tile<T, Columns, Inner>& b) {
+  const int row = static_cast<int>(threadIdx.x / kWarpThreads % kWarpgroupWarps) * kFrag;
+#pragma unroll
+  for (int column = 0; column < Inner; column += kFrag) {
+    Fragment frag[1] = {load_fragment(a, row, column)};
+    if (column == 0) {
+      gemm_abt<Mode>(Sm80{}, acc, frag, b);
+    } else {
+      gemm_abt<Acc::kAdd>(Sm80{}, acc, frag, b, 0, column);
+    }
+  }
+}
+
+template <Acc Mode, class T, int Rows, int Columns, int Frags, int Steps>
+__device__ inline void gemm_ab(Sm80 /*arch*/, Accumulator (&acc)[Frags], Fragment (&a)[Steps],
+                               const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
+  multiply_fragments<Mode, T>(acc, a, [&](int i, int j) { return load_b(b, row + i, column + j); });
 }
 
 template <class T, int Rows, int Steps>
-__device__ inline void start_ab(ExtendedSums& sums, Fragment (&a)[Steps],
-                                const Tile<T, Rows, 64>& b, const ExtraColumn<T, Rows>& extra,
-                                int row = 0) {
-  start_ab<Sums::kAdd>(sums.values, a, b, row);
+__device__ inline void gemm_ab(Sm80 /*arch*/, ExtendedAccumulator& acc, Fragment (&a)[Steps],
+                               const Tile<T, Rows, 64>& b, const ExtraColumn<Sm80, T, Rows>& extra,
+                               int row = 0) {
+  gemm_ab<Acc::kAdd>(Sm80{}, acc.values, a, b, row);
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
-    const int first = row + kBlock * i;
-    mma_half<T>(sums.totals, a[i], extra.pair(first + column_of(0)),
+    const int first = row + kFrag * i;
+    mma_half<T>(acc.totals, a[i], extra.pair(first + column_of(0)),
                 extra.pair(first + column_of(4)));
   }
 }
 
-}  // namespace longwave::device
+}  // namespace longwave::inline sm80

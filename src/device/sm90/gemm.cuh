@@ -1,7 +1,7 @@
-// A warpgroup's asynchronous products, of 64 rows each.
+// The GEMMs of device/gemm.cuh on wgmma.
 //
-// Each function starts one product and commits it as a group. Until `wait_for_products` has covered
-// that group, its sums and its register operand may not be touched.
+// Each function issues one GEMM and commits it as a group. Until `gemm_wait` has covered that
+// group, its accumulator and its A operand in registers may not be touched.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
@@ -10,22 +10,26 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
-#include "device/mma.cuh"
+#include "device/gemm.cuh"
 #include "device/sm90/pipeline.cuh"
 
-namespace longwave::device {
+namespace longwave {
 
-/// One more column for a right operand: eight copies of it, as the start of a further panel. It
-/// must lie after that operand in shared memory.
+/// Eight copies of the column, as the start of a further panel of the B operand. It must lie after
+/// that operand in shared memory.
 template <class T, int Rows>
-struct ExtraColumn {
+struct ExtraColumn<Sm90, T, Rows> {
   Tile<T, Rows, 64> panel;
 
   __device__ void set(int row, float x) {
     const Pair pair = pack<T>(x, x);
-    store_eight(panel.address(row, 0), {pair, pair, pair, pair});
+    store_shared_128(panel.address(row, 0), {pair, pair, pair, pair});
   }
 };
+
+}  // namespace longwave
+
+namespace longwave::inline sm90 {
 
 namespace wgmma {
 
@@ -35,23 +39,23 @@ template <class T>
 using Element = std::conditional_t<kIsFloat16<T>, cute::half_t, cute::bfloat16_t>;
 
 template <int Columns>
-using Shape = cute::tuple<cute::Int<kWarpgroupRows>, cute::Int<Columns>, cute::Int<kBlock>>;
+using Shape = cute::tuple<cute::Int<kWarpgroupRows>, cute::Int<Columns>, cute::Int<kFrag>>;
 
-template <class T, int Columns, Major RightMajor>
+template <class T, int Columns, Major MajorB>
 using FromRegisters =
     decltype(cute::SM90::GMMA::rs_op_selector<Element<T>, Element<T>, float, Shape<Columns>,
-                                              Major::K, RightMajor>());
+                                              Major::K, MajorB>());
 
 template <class T, int Columns>
 using FromShared =
     decltype(cute::SM90::GMMA::ss_op_selector<Element<T>, Element<T>, float, Shape<Columns>>());
 
-/// Describes the part of `tile` from (row, column) on; both are multiples of 16. Addresses and
-/// strides count 16 bytes.
+/// The matrix descriptor of the part of `tile` from (row, column) on; both are multiples of 16.
+/// Addresses and strides count 16 bytes.
 template <class AnyTile>
-__device__ inline std::uint64_t describe(const AnyTile& tile, int row, int column,
-                                         std::uint32_t panel_stride = sizeof(AnyTile::panels[0]) /
-                                                                      16) {
+__device__ inline std::uint64_t descriptor(const AnyTile& tile, int row, int column,
+                                           std::uint32_t panel_stride = sizeof(AnyTile::panels[0]) /
+                                                                        16) {
   constexpr int kWidth = AnyTile::kPanelColumns;
   constexpr std::uint64_t kEightRowStride = kWidth;
   constexpr std::uint64_t kSwizzle = kWidth == 64 ? 1 : kWidth == 32 ? 2 : 3;
@@ -61,116 +65,118 @@ __device__ inline std::uint64_t describe(const AnyTile& tile, int row, int colum
   return kSwizzle << 62 | kEightRowStride << 32 | (start + offset);
 }
 
-/// The registers of some sums, in the order of the instruction's operands.
-template <int Blocks>
-__device__ inline float& element(Accumulator (&sums)[Blocks], int i) {
-  return sums[i / 8].x[i % 8];
+/// The registers of an accumulator, in the order of the instruction's operands.
+template <int Frags>
+__device__ inline float& element(Accumulator (&acc)[Frags], int i) {
+  return acc[i / 8].x[i % 8];
 }
 
-__device__ inline float& element(ExtendedSums& sums, int i) {
-  return i < 32 ? element(sums.values, i) : sums.totals[i - 32];
+__device__ inline float& element(ExtendedAccumulator& acc, int i) {
+  return i < 32 ? element(acc.values, i) : acc.totals[i - 32];
 }
 
-template <class AnySums>
-inline constexpr int kElements = sizeof(AnySums) / sizeof(float);  // NOLINT(*-sizeof-expression)
+template <class AnyAccumulator>
+inline constexpr int kElements =
+    sizeof(AnyAccumulator) / sizeof(float);  // NOLINT(*-sizeof-expression)
 
-template <class Instruction, class AnySums, class... Operands>
-__device__ inline void issue(AnySums& sums, bool add, Operands... operands) {
+template <class Instruction, class AnyAccumulator, class... Operands>
+__device__ inline void issue(AnyAccumulator& acc, bool add, Operands... operands) {
   using cute::SM90::GMMA::ScaleOut;
   [&]<int... I>(std::integer_sequence<int, I...>) {
-    Instruction::fma(operands..., element(sums, I)..., add ? ScaleOut::One : ScaleOut::Zero);
-  }(std::make_integer_sequence<int, kElements<AnySums>>{});
+    Instruction::fma(operands..., element(acc, I)..., add ? ScaleOut::One : ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kElements<AnyAccumulator>>{});
 }
 
 /// Keeps the compiler from moving accesses to these registers across this point.
-template <class AnySums>
-__device__ inline void pin(AnySums& sums) {
+template <class AnyAccumulator>
+__device__ inline void fence_operand(AnyAccumulator& acc) {
 #pragma unroll
-  for (int i = 0; i < kElements<AnySums>; ++i) {
-    asm volatile("" : "+f"(element(sums, i))::"memory");
+  for (int i = 0; i < kElements<AnyAccumulator>; ++i) {
+    asm volatile("" : "+f"(element(acc, i))::"memory");
   }
 }
 
-template <int Blocks>
-__device__ inline void pin(Fragment (&blocks)[Blocks]) {
+template <int Frags>
+__device__ inline void fence_operand(Fragment (&frags)[Frags]) {
 #pragma unroll
-  for (int i = 0; i < 4 * Blocks; ++i) {
-    asm volatile("" : "+r"(blocks[i / 4].pairs[i % 4])::"memory");
+  for (int i = 0; i < 4 * Frags; ++i) {
+    asm volatile("" : "+r"(frags[i / 4].pairs[i % 4])::"memory");
   }
 }
 
 /// Runs `step(i, add)` for each 16 of the inner dimension, as one group.
-template <Sums Mode, int Steps, class AnySums, class Step>
-__device__ inline void product(AnySums& sums, Step step) {
-  if constexpr (Mode == Sums::kAdd) {
-    pin(sums);
+template <Acc Mode, int Steps, class AnyAccumulator, class Step>
+__device__ inline void commit_group(AnyAccumulator& acc, Step step) {
+  if constexpr (Mode == Acc::kAdd) {
+    fence_operand(acc);
   }
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
-    step(i, Mode == Sums::kAdd || i > 0);
+    step(i, Mode == Acc::kAdd || i > 0);
   }
   cute::warpgroup_commit_batch();
 }
 
-/// sums (+)= a times the operand that `right(first of the inner dimension)` describes
-template <Sums Mode, class T, Major RightMajor, class AnySums, int Steps, class Right>
-__device__ inline void from_registers(AnySums& sums, Fragment (&a)[Steps], Right right) {
-  pin(a);
-  product<Mode, Steps>(sums, [&](int i, bool add) {
+/// acc (+)= a times the operand that `describe_b(first of the inner dimension)` describes
+template <Acc Mode, class T, Major MajorB, class AnyAccumulator, int Steps, class DescribeB>
+__device__ inline void from_registers(AnyAccumulator& acc, Fragment (&a)[Steps],
+                                      DescribeB describe_b) {
+  fence_operand(a);
+  commit_group<Mode, Steps>(acc, [&](int i, bool add) {
     const Pair* f = a[i].pairs;
-    issue<FromRegisters<T, 2 * kElements<AnySums>, RightMajor>>(sums, add, f[0], f[1], f[2], f[3],
-                                                                right(kBlock * i));
+    issue<FromRegisters<T, 2 * kElements<AnyAccumulator>, MajorB>>(acc, add, f[0], f[1], f[2], f[3],
+                                                                   describe_b(kFrag * i));
   });
 }
 
 }  // namespace wgmma
 
-/// sums (+)= a b^T, with the part of `b` from (row, column) on
-template <Sums Mode, class T, int Rows, int Columns, int Blocks, int Steps>
-__device__ inline void start_abt(Accumulator (&sums)[Blocks], Fragment (&a)[Steps],
-                                 const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
+/// acc (+)= a b^T, with the part of `b` from (row, column) on
+template <Acc Mode, class T, int Rows, int Columns, int Frags, int Steps>
+__device__ inline void gemm_abt(Sm90 /*arch*/, Accumulator (&acc)[Frags], Fragment (&a)[Steps],
+                                const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
   wgmma::from_registers<Mode, T, wgmma::Major::K>(
-      sums, a, [&](int i) { return wgmma::describe(b, row, column + i); });
+      acc, a, [&](int i) { return wgmma::descriptor(b, row, column + i); });
 }
 
-/// sums (+)= a b^T
-template <Sums Mode, class T, int Columns, int Inner>
-__device__ inline void start_abt(Accumulator (&sums)[Columns / kBlock],
-                                 const Tile<T, kWarpgroupRows, Inner>& a,
-                                 const Tile<T, Columns, Inner>& b) {
-  wgmma::product<Mode, Inner / kBlock>(sums, [&](int i, bool add) {
-    wgmma::issue<wgmma::FromShared<T, Columns>>(sums, add, wgmma::describe(a, 0, kBlock * i),
-                                                wgmma::describe(b, 0, kBlock * i));
+/// acc (+)= a b^T
+template <Acc Mode, class T, int Columns, int Inner>
+__device__ inline void gemm_abt(Sm90 /*arch*/, Accumulator (&acc)[Columns / kFrag],
+                                const Tile<T, kWarpgroupRows, Inner>& a,
+                                const Tile<T, Columns, Inner>& b) {
+  wgmma::commit_group<Mode, Inner / kFrag>(acc, [&](int i, bool add) {
+    wgmma::issue<wgmma::FromShared<T, Columns>>(acc, add, wgmma::descriptor(a, 0, kFrag * i),
+                                                wgmma::descriptor(b, 0, kFrag * i));
   });
 }
 
-/// sums (+)= a b, with the part of `b` from (row, column) on
-template <Sums Mode, class T, int Rows, int Columns, int Blocks, int Steps>
-__device__ inline void start_ab(Accumulator (&sums)[Blocks], Fragment (&a)[Steps],
-                                const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
+/// acc (+)= a b, with the part of `b` from (row, column) on
+template <Acc Mode, class T, int Rows, int Columns, int Frags, int Steps>
+__device__ inline void gemm_ab(Sm90 /*arch*/, Accumulator (&acc)[Frags], Fragment (&a)[Steps],
+                               const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
   wgmma::from_registers<Mode, T, wgmma::Major::MN>(
-      sums, a, [&](int i) { return wgmma::describe(b, row + i, column); });
+      acc, a, [&](int i) { return wgmma::descriptor(b, row + i, column); });
 }
 
-/// sums += a (b, extra), with their rows from `row` on
+/// acc += a (b, extra), with their rows from `row` on
 template <class T, int Rows, int Steps>
-__device__ inline void start_ab(ExtendedSums& sums, Fragment (&a)[Steps],
-                                const Tile<T, Rows, 64>& b, const ExtraColumn<T, Rows>& extra,
-                                int row = 0) {
+__device__ inline void gemm_ab(Sm90 /*arch*/, ExtendedAccumulator& acc, Fragment (&a)[Steps],
+                               const Tile<T, Rows, 64>& b, const ExtraColumn<Sm90, T, Rows>& extra,
+                               int row = 0) {
   const std::uint32_t distance = (shared_address(&extra) - shared_address(&b)) / 16;
-  wgmma::from_registers<Sums::kAdd, T, wgmma::Major::MN>(
-      sums, a, [&](int i) { return wgmma::describe(b, row + i, 0, distance); });
+  wgmma::from_registers<Acc::kAdd, T, wgmma::Major::MN>(
+      acc, a, [&](int i) { return wgmma::descriptor(b, row + i, 0, distance); });
 }
 
-/// Waits for all but the latest `Pending` products. `finished` are the sums that this frees.
+/// Waits for all but the latest `Pending` GEMMs. `finished` are the accumulators that this frees.
 template <int Pending, class... Finished>
-__device__ inline void wait_for_products(Finished&... finished) {
+__device__ inline void gemm_wait(Sm90 /*arch*/, Finished&... finished) {
   cute::warpgroup_wait<Pending>();
-  (wgmma::pin(finished), ...);
+  (wgmma::fence_operand(finished), ...);
 }
 
-/// Writes the transpose of `f` to the block of `tile` that starts at (row, column).
+/// Writes the transpose of `f` to the 16 x 16 part of `tile` that starts at (row, column).
 template <class AnyTile>
 __device__ inline void store_transposed(AnyTile& tile, int row, int column, const Fragment& f) {
   const int lane = lane_index();
@@ -181,4 +187,4 @@ __device__ inline void store_transposed(AnyTile& tile, int row, int column, cons
       : "memory");
 }
 
-}  // namespace longwave::device
+}  // namespace longwave::inline sm90

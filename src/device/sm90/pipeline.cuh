@@ -1,14 +1,15 @@
-// Hand-over of shared-memory buffers between warps with different roles.
+// Warp specialisation: producer-consumer pipelines over shared memory, and register reallocation.
 #pragma once
 
 #include <cstdint>
 #include <cuda/ptx>
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "common/arch.h"
 #include "device/mbarrier.cuh"
 #include "device/numeric.cuh"
 
-namespace longwave::device {
+namespace longwave::inline sm90 {
 
 /// Sets the registers of each thread in the warpgroup, which all started with `AtLaunch`.
 template <int Count, int AtLaunch>
@@ -20,46 +21,58 @@ __device__ inline void set_registers() {
   }
 }
 
+/// Arrives, and holds the phase open until TMA has delivered `bytes`.
+__device__ inline void arrive_and_expect_tx(MBarrier& barrier, std::uint32_t bytes) {
+  cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                       cuda::ptx::space_shared, &barrier.state, bytes);
+}
+
 /// True in one lane of the warp. Unlike a test of the lane's index, this lets ptxas issue TMA from
 /// uniform registers without a loop over the lanes.
 __device__ inline bool elect_one() { return cute::elect_one_sync() != 0; }
 
 /// Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
-__device__ inline void fence_for_async_units() {
+__device__ inline void fence_proxy_async(Sm90 /*arch*/) {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
-/// Buffers used in turn: use n takes slot n % Slots, once use n - Slots is drained.
+/// The full and empty barriers of `Stages` buffers. Iteration n takes stage n % Stages, once the
+/// consumers have released iteration n - Stages.
 ///
-/// A barrier tells only two phases apart, so a waiter must see each of its phases. When `Sharers`
-/// parties take turns at waiting, there are that many barriers a slot, and each keeps its waiter.
-template <int Slots, int Sharers = 1>
-class Ring {
+/// An mbarrier tells only two phases apart, so a waiter must see each of its phases. Where
+/// `Waiters` warps or warpgroups take alternate iterations, a stage has that many pairs of
+/// barriers, and each pair always has the same waiter.
+template <int Stages, int Waiters = 1>
+class Pipeline {
  public:
-  __device__ void init(int arrivals_to_fill, int arrivals_to_drain) {
+  __device__ void init(int producer_arrivals, int consumer_arrivals) {
     for (unsigned i = 0; i < kBarriers; ++i) {
-      filled_[i].init(arrivals_to_fill);
-      drained_[i].init(arrivals_to_drain);
+      full_[i].init(producer_arrivals);
+      empty_[i].init(consumer_arrivals);
     }
   }
 
-  __device__ static unsigned slot(unsigned use) { return use % Slots; }
-  __device__ Barrier& filled(unsigned use) { return filled_[use % kBarriers]; }
-  __device__ Barrier& drained(unsigned use) { return drained_[use % kBarriers]; }
+  __device__ static unsigned stage(unsigned n) { return n % Stages; }
+  /// For TMA to complete on.
+  __device__ MBarrier& full(unsigned n) { return full_[n % kBarriers]; }
 
-  __device__ void wait_filled(unsigned use) { filled(use).wait(use / kBarriers % 2); }
-  __device__ void wait_drained(unsigned use) { drained(use).wait(use / kBarriers % 2); }
-  __device__ void wait_free(unsigned use) {
-    if (use >= Slots) {
-      wait_drained(use - Slots);
+  __device__ void producer_acquire(unsigned n) {
+    if (n >= Stages) {
+      empty(n - Stages).wait(parity(n - Stages));
     }
   }
+  __device__ void producer_commit(unsigned n) { full(n).arrive(); }
+  __device__ void consumer_wait(unsigned n) { full(n).wait(parity(n)); }
+  __device__ void consumer_release(unsigned n) { empty(n).arrive(); }
 
  private:
-  static constexpr unsigned kBarriers = Slots * Sharers;
+  static constexpr unsigned kBarriers = Stages * Waiters;
 
-  Barrier filled_[kBarriers];
-  Barrier drained_[kBarriers];
+  __device__ static unsigned parity(unsigned n) { return n / kBarriers % 2; }
+  __device__ MBarrier& empty(unsigned n) { return empty_[n % kBarriers]; }
+
+  MBarrier full_[kBarriers];
+  MBarrier empty_[kBarriers];
 };
 
-}  // namespace longwave::device
+}  // namespace longwave::inline sm90

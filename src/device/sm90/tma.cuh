@@ -1,4 +1,4 @@
-// Tiles moved by the tensor memory accelerator, through the maps of runtime/tensor_map.h.
+// Tiles moved by TMA, through the maps of runtime/tensor_map.h.
 #pragma once
 
 #include <cuda.h>
@@ -6,21 +6,21 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "common/sequences.h"
 #include "device/sm90/pipeline.cuh"
 #include "device/tile.cuh"
-#include "runtime/tensor_map.h"
 
-namespace longwave::device {
+namespace longwave::inline sm90 {
 
-/// The origin, in a window map, of a tile that has only the `count` tokens from `first` on.
-__device__ inline TileOrigin window(int first, int count, int head, int column) {
-  return {kWindowTokens, first + count, kWindowTokens - count, head, column};
+/// The origin, in a varlen map, of a tile that has only the `count` tokens from `first` on.
+__device__ inline TileOrigin varlen_origin(int first, int count, int head, int column) {
+  return {kMaxTokens, first + count, kMaxTokens - count, head, column};
 }
 
 /// Starts a load that counts sizeof(tile) bytes on `barrier`. What lies outside the tensor is zero.
 template <class AnyTile>
-__device__ inline void load_tile(AnyTile& tile, const CUtensorMap& map, const TileOrigin& at,
-                                 Barrier& barrier) {
+__device__ inline void tma_load(AnyTile& tile, const CUtensorMap& map, const TileOrigin& at,
+                                MBarrier& barrier) {
 #pragma unroll
   for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
     const std::int32_t origin[] = {at.column + 64 * panel, at.head, at.token, at.batch, at.outer};
@@ -29,10 +29,10 @@ __device__ inline void load_tile(AnyTile& tile, const CUtensorMap& map, const Ti
   }
 }
 
-/// Brings what `load_tile` would read as far as L2.
+/// Brings what `tma_load` would read as far as L2.
 template <class AnyTile>
-__device__ inline void prefetch_tile(const AnyTile& /*tile*/, const CUtensorMap& map,
-                                     const TileOrigin& at) {
+__device__ inline void tma_prefetch(const AnyTile& /*tile*/, const CUtensorMap& map,
+                                    const TileOrigin& at) {
 #pragma unroll
   for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
     asm volatile(
@@ -42,41 +42,41 @@ __device__ inline void prefetch_tile(const AnyTile& /*tile*/, const CUtensorMap&
 }
 
 /// Returns when this thread's stores have read all that they need from shared memory.
-__device__ inline void finish_reading() {
+__device__ inline void bulk_store_wait() {
   cuda::ptx::cp_async_bulk_commit_group();
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
 }
 
 /// Writes the part of `tile` that lies inside the tensor, and returns when the tile may be reused.
 template <class AnyTile>
-__device__ inline void store_tile(const AnyTile& tile, const CUtensorMap& map,
-                                  const TileOrigin& at) {
+__device__ inline void tma_store(const AnyTile& tile, const CUtensorMap& map,
+                                 const TileOrigin& at) {
 #pragma unroll
   for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
     const std::int32_t origin[] = {at.column + 64 * panel, at.head, at.token, at.batch, at.outer};
     cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, origin,
                                     tile.panels[panel]);
   }
-  finish_reading();
+  bulk_store_wait();
 }
 
 // The same for plain objects, aligned to 16 bytes.
 
 template <class Object>
-__device__ inline void start_load(Object& to, const void* from, Barrier& barrier) {
+__device__ inline void bulk_load(Object& to, const void* from, MBarrier& barrier) {
   cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, &to, from,
                            sizeof(Object), &barrier.state);
 }
 
 template <class Object>
-__device__ inline void prefetch(const Object& object) {
+__device__ inline void bulk_prefetch(const Object& object) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(&object), "n"(sizeof(Object)));
 }
 
 template <class Object>
-__device__ inline void start_store(void* to, const Object& from) {
+__device__ inline void bulk_store(void* to, const Object& from) {
   cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, to, &from,
                            sizeof(Object));
 }
 
-}  // namespace longwave::device
+}  // namespace longwave::inline sm90

@@ -115,17 +115,17 @@ class Gradients {
 
   __device__ explicit Gradients(const Backward& backward) : backward_(backward) {
     if constexpr (kIsFloat16<T>) {
-      unit_ = fit<2 - kBoost>(__uint_as_float(*backward.largest_gradient));
+      unit_ = pow2_scale<2 - kBoost>(__uint_as_float(*backward.largest_gradient));
     }
   }
 
   /// With the rows of Q and K, and then with those of dO and V.
   __device__ void start_scores(const Own& own, const Streamed& streamed) {
-    start_abt<Sums::kReplace>(scores_, own, streamed);
+    gemm_abt<Acc::kZeroInit>(Arch{}, scores_, own, streamed);
   }
   __device__ void start_d_weights(const Own& own, const Streamed& streamed) {
     if constexpr (kThroughScores) {
-      start_abt<Sums::kReplace>(d_weights_, own, streamed);
+      gemm_abt<Acc::kZeroInit>(Arch{}, d_weights_, own, streamed);
     }
   }
 
@@ -142,7 +142,7 @@ class Gradients {
   /// For rows that are keys.
   __device__ void weigh_queries(const QueryFactors* columns, float bias) {
     const auto load = [&](int block, auto pick) {
-      const auto* pairs = reinterpret_cast<const float4*>(columns + kBlock * block + column_of(0));
+      const auto* pairs = reinterpret_cast<const float4*>(columns + kFrag * block + column_of(0));
       const float4 left = pairs[0];
       const float4 right = pairs[4];
       return ColumnValues{pick(left.x, left.y), pick(left.z, left.w), pick(right.x, right.y),
@@ -166,14 +166,14 @@ class Gradients {
     }
     if constexpr (kThroughScores) {
       round_to<T>(d_scores, d_weights_);
-      start_ab<Sums::kAdd>(sums_, d_scores, first);
+      gemm_ab<Acc::kAdd>(Arch{}, sums_, d_scores, first);
     }
     if constexpr (kOfValues) {
-      start_ab<Sums::kAdd>(d_values_, weights, second);
-      wait_for_products<0>(d_values_);
+      gemm_ab<Acc::kAdd>(Arch{}, d_values_, weights, second);
+      gemm_wait<0>(Arch{}, d_values_);
     }
     if constexpr (kThroughScores) {
-      wait_for_products<0>(sums_);
+      gemm_wait<0>(Arch{}, sums_);
     }
   }
 
@@ -182,26 +182,25 @@ class Gradients {
     Softmax equal_weights;
     equal_weights.reference = {0, 0};
     if (task.complete<Warps>(problem, warp, sums_, equal_weights)) {
-      write(problem, task.queries(kBlock * warp),
-            problem.queries - task.first_query - kBlock * warp);
+      write(problem, task.queries(kFrag * warp), problem.queries - task.first_query - kFrag * warp);
     }
   }
 
   __device__ void write(const Problem& problem, const KeyTask& task, int warp) {
     TileOrigin origin = task.origin;
-    origin.token += kBlock * warp;
-    write(problem, origin, task.keys - kBlock * warp);
+    origin.token += kFrag * warp;
+    write(problem, origin, task.keys - kFrag * warp);
   }
 
  private:
-  static constexpr int kBlocks = C::kStreamed / kBlock;
+  static constexpr int kBlocks = C::kStreamed / kFrag;
   /// Weights are too large by 2^kBoost, which keeps those of many keys normal in fp16.
   static constexpr int kBoost = kIsFloat16<T> ? 8 : 0;
 
   template <class Offsets>
   __device__ void exponentiate(Offsets offsets) {
     const float scale = backward_.scale * std::numbers::log2e_v<float>;
-    wait_for_products<kThroughScores ? 1 : 0>(scores_);
+    gemm_wait<kThroughScores ? 1 : 0>(Arch{}, scores_);
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       const auto offset = offsets(j);
@@ -212,7 +211,7 @@ class Gradients {
 
   template <class Deltas>
   __device__ void differentiate(Deltas deltas) {
-    wait_for_products<0>(d_weights_);
+    gemm_wait<0>(Arch{}, d_weights_);
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       const auto minus_delta = deltas(j) * -unit_;
@@ -229,7 +228,7 @@ class Gradients {
       }
     };
     if constexpr (kThroughScores) {
-      store(sums_, backward_.scale * unfit(unit_), backward_.results[0]);
+      store(sums_, backward_.scale * pow2_inverse(unit_), backward_.results[0]);
     }
     if constexpr (kOfValues) {
       store(d_values_, 1, backward_.results[1]);
@@ -240,8 +239,8 @@ class Gradients {
   float unit_ = 1;                  ///< with 2^kBoost, what dS is too large by
   Accumulator scores_[kBlocks];     ///< then P
   Accumulator d_weights_[kBlocks];  ///< then dS
-  Accumulator sums_[C::kHeadDim / kBlock] = {};
-  Accumulator d_values_[C::kHeadDim / kBlock] = {};
+  Accumulator sums_[C::kHeadDim / kFrag] = {};
+  Accumulator d_values_[C::kHeadDim / kFrag] = {};
 };
 
 }  // namespace longwave::video

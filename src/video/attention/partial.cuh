@@ -10,8 +10,8 @@ namespace longwave::video {
 /// One warp's result over some of the keys, not yet divided by its sum.
 template <int Blocks>
 struct Partial {
-  ParkedQuad statistics;
-  ParkedBlock output[Blocks];
+  StoredQuad statistics;
+  StoredAccumulator output[Blocks];
 };
 
 /// Parks this warp's piece. The warp that parks an item's last piece gets true, and the whole item

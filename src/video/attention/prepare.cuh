@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "common/alignment.h"
+#include "longwave/video.h"
 #include "runtime/gpu_call.h"
 #include "video/attention/gradients.cuh"
 
@@ -23,8 +24,8 @@ Problem make_problem(const Args& args, const Tiling& tiling, GpuCall& call) {
   return {.plan = make_plan(args.q, history, tiling, call),
           .table = Strided(args.frame_table),
           .bias = Strided(args.frame_bias.value_or(TensorView{})),
-          .partials = call.allocate<Partial<HeadDim / kBlock>>(std::size_t{2} * tiling.blocks *
-                                                               tiling.queries / kBlock),
+          .partials = call.allocate<Partial<HeadDim / kFrag>>(std::size_t{2} * tiling.blocks *
+                                                              tiling.queries / kFrag),
           .queries = static_cast<int>(args.q.shape[1]),
           .frame_tokens = static_cast<int>(args.frame_tokens),
           .heads = static_cast<int>(args.q.shape[2]),
@@ -48,7 +49,7 @@ inline constexpr int kFactorLanes = 8;     ///< that share a query
 inline constexpr int kFactorQueries = 32;  ///< of a block
 
 /// The grid is (requests, heads, padded queries), flat.
-template <Backend, class T>
+template <class Arch, class T>
 __global__ void __launch_bounds__(kFactorQueries* kFactorLanes)
     find_query_factors(const __grid_constant__ FactorParams params) {
   const Problem& problem = params.problem;
@@ -65,10 +66,9 @@ __global__ void __launch_bounds__(kFactorQueries* kFactorLanes)
   };
   if (at.token < problem.queries) {
     for (int column = 8 * lane; column < problem.head_dim; column += 8 * kFactorLanes) {
-      const Accumulator d_o =
-          load_up_to_eight(params.d_o.at<T>(at.batch, at.token, at.head) + column, 8);
+      const Accumulator d_o = load_vec8(params.d_o.at<T>(at.batch, at.token, at.head) + column, 8);
       factors.delta +=
-          lane_dot(d_o, load_up_to_eight(params.o.at<T>(at.batch, at.token, at.head) + column, 8));
+          lane_dot(d_o, load_vec8(params.o.at<T>(at.batch, at.token, at.head) + column, 8));
       for (const float x : d_o.x) {
         measure(x);
       }
@@ -129,7 +129,7 @@ void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tilin
   };
 
   if (factors > 0) {
-    call.launch(find_query_factors<kBackend, T>,
+    call.launch(find_query_factors<Arch, T>,
                 {.grid = static_cast<unsigned>(factors / kFactorQueries),
                  .threads = kFactorQueries * kFactorLanes},
                 FactorParams{problem, backward, Strided(args.o), Strided(args.d_o),

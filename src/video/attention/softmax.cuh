@@ -7,8 +7,6 @@
 
 namespace longwave::video {
 
-using namespace device;
-
 /// What the softmax must know of a tile of keys.
 struct alignas(8) KeyTile {
   int keys;    ///< that exist; the rest of the tile is padding
@@ -27,11 +25,11 @@ __device__ inline void mask_columns(Accumulator (&blocks)[Blocks], int keys, flo
   const int limit = keys - column_of(0);
 #pragma unroll
   for (int i = Blocks - 1; i >= 0; --i) {
-    if (keys >= kBlock * (i + 1)) {
+    if (keys >= kFrag * (i + 1)) {
       break;
     }
     blocks[i] = generate([&](int e) {
-      return kBlock * i + e % 2 + e / 4 * 8 < limit ? blocks[i].x[e] : replacement;
+      return kFrag * i + e % 2 + e / 4 * 8 < limit ? blocks[i].x[e] : replacement;
     });
   }
 }
@@ -49,7 +47,7 @@ class Softmax {
   template <int Blocks>
   __device__ bool weigh(Accumulator (&scores)[Blocks], const KeyTile& tile, const LogitScale& scale,
                         RowValues& correction) {
-    if (tile.keys < kBlock * Blocks || scale.negative) {
+    if (tile.keys < kFrag * Blocks || scale.negative) {
       mask(scores, tile.keys, scale.negative);
     }
     RowValues top = lane_maxima(scores);
@@ -91,7 +89,7 @@ class Softmax {
   template <int Blocks>
   __device__ static void mask(Accumulator (&scores)[Blocks], int keys, bool negate) {
     if (negate) {
-      device::scale(scores, -1.0F);
+      longwave::scale(scores, -1.0F);
     }
     mask_columns(scores, keys, -kInfinity);
   }

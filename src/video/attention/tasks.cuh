@@ -116,7 +116,7 @@ __device__ inline PieceWalk pieces_of_block(const Plan& plan) {
 template <class T, int Blocks>
 __device__ void write_rows(const Problem& problem, const Outputs& outputs, const Task& task,
                            int part, Accumulator (&output)[Blocks], const Softmax& softmax) {
-  const int first = task.first_query + part * kBlock;
+  const int first = task.first_query + part * kFrag;
   RowValues inverse;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {

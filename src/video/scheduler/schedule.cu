@@ -10,8 +10,6 @@
 namespace longwave::video {
 namespace {
 
-using namespace device;
-
 constexpr int kThreads = 256;
 
 struct Params {
@@ -35,7 +33,7 @@ __device__ int checked_frames(const Params& params, int request) {
 }
 
 __global__ void __launch_bounds__(kThreads) plan_video(const Params params) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const Plan& plan = params.plan;
   const int thread = static_cast<int>(threadIdx.x);
   for (int request = warp_index(); request < plan.batch; request += kThreads / kWarpThreads) {

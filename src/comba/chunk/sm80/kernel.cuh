@@ -11,7 +11,7 @@
 #include "device/global.cuh"
 #include "device/products.cuh"
 
-namespace longwave::comba::portable {
+namespace longwave::comba::sm80 {
 
 inline constexpr int kWalkSlots = 8;
 
@@ -29,16 +29,16 @@ constexpr Menu walk_menu(Pass pass, int panels) {
 
 /// sums += a b^T, or a b, for a lower triangular b
 template <bool Transposed, class T>
-__device__ void add_triangular(Accumulator (&sums)[kChunkBlocks], const Fragment (&a)[kChunkBlocks],
+__device__ void add_triangular(Accumulator (&sums)[kChunkFrags], const Fragment (&a)[kChunkFrags],
                                const Square<T>& b) {
 #pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i) {
+  for (int i = 0; i < kChunkFrags; ++i) {
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
+    for (int j = 0; j < kChunkFrags; ++j) {
       if (Transposed && j >= i) {
-        mma<T>(sums[j], a[i], load_right_transposed(b, kBlock * j, kBlock * i));
+        mma<T>(sums[j], a[i], load_b_transposed(b, kFrag * j, kFrag * i));
       } else if (!Transposed && j <= i) {
-        mma<T>(sums[j], a[i], load_right(b, kBlock * i, kBlock * j));
+        mma<T>(sums[j], a[i], load_b(b, kFrag * i, kFrag * j));
       }
     }
   }
@@ -68,9 +68,9 @@ class WarpWalk {
 
  private:
   static constexpr int kPanels = KeyDim / kPanel;
-  using Panel = Accumulator[kPanel / kBlock];
-  using Sum = Accumulator[kChunkBlocks];
-  using Operand = Fragment[kChunkBlocks];
+  using Panel = Accumulator[kPanel / kFrag];
+  using Sum = Accumulator[kChunkFrags];
+  using Operand = Fragment[kChunkFrags];
 
   __device__ __forceinline__ const Square<T>& next() { return feed_.next(step_, position_); }
   __device__ Panel& panel(int index) { return reinterpret_cast<Panel*>(state_)[index]; }
@@ -82,9 +82,9 @@ class WarpWalk {
       Operand rounded;
       round_to<T>(rounded, panel(i));
       snapshots_.store(rounded, work_.chunk_at(step_), kPanel * i);
-      start_abt<Sums::kAdd>(reads, rounded, next());
+      gemm_abt<Acc::kAdd>(Arch{}, reads, rounded, next());
       if constexpr (ThePass == Pass::kOutput) {
-        start_abt<Sums::kAdd>(output, rounded, next());
+        gemm_abt<Acc::kAdd>(Arch{}, output, rounded, next());
       }
     }
   }
@@ -92,8 +92,8 @@ class WarpWalk {
   __device__ __forceinline__ void load_values(Operand& values) {
     const Square<T>& tile = next();
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
-      values[j] = load_transposed(tile, kBlock * j, first_column_ - work_.first_column);
+    for (int j = 0; j < kChunkFrags; ++j) {
+      values[j] = load_transposed(tile, kFrag * j, first_column_ - work_.first_column);
     }
   }
 
@@ -112,10 +112,10 @@ class WarpWalk {
     const std::int64_t stride = params_.o.strides[1];
     T* first_row = params_.o.at<T>(tokens.batch, tokens.first, work_.head) + first_column_;
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
+    for (int j = 0; j < kChunkFrags; ++j) {
       const Fragment rows[1] = {transposed(round_to<T>(results[j]))};
-      store_rows(rows, first_row + kBlock * j * stride, stride, tokens.length - kBlock * j,
-                 min(params_.timeline.value_dim - first_column_, kBlock));
+      store_rows(rows, first_row + kFrag * j * stride, stride, tokens.length - kFrag * j,
+                 min(params_.timeline.value_dim - first_column_, kFrag));
     }
   }
 
@@ -127,9 +127,9 @@ class WarpWalk {
     Operand operand;
     load_values(operand);
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
+    for (int j = 0; j < kChunkFrags; ++j) {
       const Accumulator v = widen<T>(operand[j]);
-      const auto read = ColumnValues::load(factors.read + kBlock * j);
+      const auto read = ColumnValues::load(factors.read + kFrag * j);
       update[j] = generate([&](int e) { return v[e] - read[e] * update[j][e]; });
     }
     solve(update);
@@ -145,7 +145,7 @@ class WarpWalk {
     scale(state_, factors.decay);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      start_ab<Sums::kAdd>(panel(i), operand, next());
+      gemm_ab<Acc::kAdd>(Arch{}, panel(i), operand, next());
     }
   }
 
@@ -162,24 +162,24 @@ class WarpWalk {
     Operand erased;
     round_columns<T>(erased, update, factors.read);
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
-      d_o[j] = round_to<T>(widen<T>(d_o[j]) * ColumnValues::load(factors.query + kBlock * j));
+    for (int j = 0; j < kChunkFrags; ++j) {
+      d_o[j] = round_to<T>(widen<T>(d_o[j]) * ColumnValues::load(factors.query + kFrag * j));
     }
     scale(state_, factors.decay);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      start_ab<Sums::kAdd>(panel(i), d_o, next());
-      start_ab<Sums::kAdd>(panel(i), erased, next());
+      gemm_ab<Acc::kAdd>(Arch{}, panel(i), d_o, next());
+      gemm_ab<Acc::kAdd>(Arch{}, panel(i), erased, next());
     }
   }
 
   const Params& params_;
   const Work& work_;
   Feed<T, kWalkSlots, walk_menu(ThePass, kPanels)> feed_;
-  int first_column_ = work_.first_column + kBlock * warp_index();
+  int first_column_ = work_.first_column + kFrag * warp_index();
   SnapshotWriter<takes_snapshots(ThePass)> snapshots_{params_.snapshots, work_.segment.sequence,
                                                       work_.head, first_column_};
-  Accumulator state_[KeyDim / kBlock] = {};
+  Accumulator state_[KeyDim / kFrag] = {};
   unsigned step_ = 0;
   int position_ = 0;
 };
@@ -193,4 +193,4 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
   }
 }
 
-}  // namespace longwave::comba::portable
+}  // namespace longwave::comba::sm80

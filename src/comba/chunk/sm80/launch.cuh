@@ -5,7 +5,7 @@
 #include "comba/chunk/sm80/prepare.cuh"
 #include "runtime/gpu_call.h"
 
-namespace longwave::comba::portable {
+namespace longwave::comba::sm80 {
 
 /// All its blocks are narrow.
 template <class T, int KeyDim>
@@ -54,4 +54,4 @@ class Walker {
   GpuCall& call_;
 };
 
-}  // namespace longwave::comba::portable
+}  // namespace longwave::comba::sm80

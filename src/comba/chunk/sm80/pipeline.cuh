@@ -8,7 +8,7 @@
 #include "comba/chunk/params.cuh"
 #include "device/cp_async.cuh"
 
-namespace longwave::comba::portable {
+namespace longwave::comba::sm80 {
 
 inline constexpr int kPanel = 64;  ///< keys, or value columns
 
@@ -47,7 +47,7 @@ template <class Visit>
 __device__ void for_lower_pieces(Visit visit) {
   const unsigned column_block = (threadIdx.x % 8 ^ threadIdx.x / 8 % 8) / 2;
 #pragma unroll
-  for (unsigned row_block = 0; row_block < kChunkBlocks; ++row_block) {
+  for (unsigned row_block = 0; row_block < kChunkFrags; ++row_block) {
     if (column_block <= row_block) {
       visit(16 * (row_block * kWarpgroupThreads + threadIdx.x));
     }
@@ -87,7 +87,7 @@ class Feed {
   /// the walk, and is a constant once loops are unrolled.
   __device__ __forceinline__ const Square<T>& next(unsigned step, int& position) {
     if (position % kBatch == 0) {
-      wait_for_copies<Slots - 2 * kBatch>();
+      cp_async_wait<Slots - 2 * kBatch>();
       __syncthreads();
 #pragma unroll
       for (int freed = position == 0 ? kLastBatch : kBatch; freed > 0; --freed) {
@@ -113,8 +113,8 @@ class Feed {
     const auto load = [&](const Strided& from, int column, int columns) {
       const unsigned token = work_.chunk_at(step) * kChunk;
       const T* first_row = shared_.first_rows[static_cast<int>(source)];
-      copy_async<kWarpgroupThreads>(tile, first_row + token * from.strides[1] + column,
-                                    from.strides[1], work_.tokens(step).length, columns, thread);
+      cp_async<kWarpgroupThreads>(tile, first_row + token * from.strides[1] + column,
+                                  from.strides[1], work_.tokens(step).length, columns, thread);
     };
     if (step < work_.chunks()) {
       const Premixed& premixed = work_.premixed[work_.chunk_at(step)];
@@ -122,7 +122,7 @@ class Feed {
         const auto* from =
             reinterpret_cast<const std::byte*>(premixed.mixers[source == Source::kA]);
         for_lower_pieces(
-            [&](unsigned at) { copy_eight_async(shared_address(&tile) + at, from + at, 16); });
+            [&](unsigned at) { cp_async_128(shared_address(&tile) + at, from + at, 16); });
       } else if (source == Source::kValues) {
         const int column = work_.first_column;
         load(params_.v, 0, column < 0 ? 0 : params_.timeline.value_dim - column);
@@ -133,11 +133,11 @@ class Feed {
              kPanel * panel, params_.timeline.key_dim - kPanel * panel);
       }
       if (kWithFactors && position == 0 && 16 * thread < sizeof(StateFactors)) {
-        copy_eight_async(shared_address(&shared_.factors[step % 4]) + 16 * thread,
-                         reinterpret_cast<const uint4*>(&premixed.factors) + thread, 16);
+        cp_async_128(shared_address(&shared_.factors[step % 4]) + 16 * thread,
+                     reinterpret_cast<const uint4*>(&premixed.factors) + thread, 16);
       }
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   /// The tiles that arrive at one meeting of the block; a step's last batch may have fewer.
@@ -152,4 +152,4 @@ class Feed {
   unsigned taken_ = 0;
 };
 
-}  // namespace longwave::comba::portable
+}  // namespace longwave::comba::sm80

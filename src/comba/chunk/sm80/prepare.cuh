@@ -9,7 +9,7 @@
 #include "comba/chunk/wy.cuh"
 #include "device/products.cuh"
 
-namespace longwave::comba::portable {
+namespace longwave::comba::sm80 {
 
 inline constexpr int kPremixSlots = 4;
 
@@ -40,39 +40,39 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
       gates.load<T>(params.g, params.beta, work.tokens(chunk), work.head);
       gates.store(shared.gates, params.before_decay);
     }
-    Accumulator reads[kChunkBlocks] = {};
-    Accumulator scores[kChunkBlocks] = {};
+    Accumulator reads[kChunkFrags] = {};
+    Accumulator scores[kChunkFrags] = {};
     Norms norms{{0, 0}, {0, 0}, {0, 0}};  // squares at first; zeros give norms of 1
     int position = 0;
     const auto next = [&](RowValues& sums) -> const Square<T>& {
       const Square<T>& tile = feed.next(chunk, position);
       if (params.l2norm) {
-        const RowValues more = row_squares(tile, kBlock * row);
+        const RowValues more = row_squares(tile, kFrag * row);
         sums = {sums.x[0] + more.x[0], sums.x[1] + more.x[1]};
       }
       return tile;
     };
 #pragma unroll
     for (int panel = 0; panel < KeyDim / kPanel; ++panel) {
-      Fragment p[kPanel / kBlock];
-      Fragment q[kPanel / kBlock];
-      load_blocks(p, next(norms.p), kBlock * row);
+      Fragment p[kPanel / kFrag];
+      Fragment q[kPanel / kFrag];
+      load_fragments(p, next(norms.p), kFrag * row);
       if constexpr (has_queries(ThePass)) {
-        load_blocks(q, next(norms.q), kBlock * row);
+        load_fragments(q, next(norms.q), kFrag * row);
       }
       const Square<T>& k = next(norms.k);
-      start_abt<Sums::kAdd>(reads, p, k);
+      gemm_abt<Acc::kAdd>(Arch{}, reads, p, k);
       if constexpr (has_queries(ThePass)) {
-        start_abt<Sums::kAdd>(scores, q, k);
+        gemm_abt<Acc::kAdd>(Arch{}, scores, q, k);
       }
     }
 
-    const RowGates gates(shared.gates, kBlock * row);
+    const RowGates gates(shared.gates, kFrag * row);
     norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
-    store_key_logs(norms.k, gates, kBlock * row, shared.scratch);
+    store_key_logs(norms.k, gates, kFrag * row, shared.scratch);
     Premixed& premixed = work.premixed[chunk];
     const RowFactors rows =
-        make_factors<T, ThePass>(gates, norms, params, kBlock * row, premixed.factors);
+        make_factors<T, ThePass>(gates, norms, params, kFrag * row, premixed.factors);
     scale(scores, params.odd_scale);
     __syncthreads();
     mix_row<ThePass>(reads, scores, rows, shared.scratch.key_logs, shared.gates, row, shared.mixers,
@@ -80,12 +80,12 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     __syncthreads();
     for_lower_pieces([&](unsigned at) {
       auto* to = reinterpret_cast<uint4*>(&premixed.mixers) + at / 16;
-      to[0] = load_eight(shared_address(&shared.mixers.t) + at);
+      to[0] = load_shared_128(shared_address(&shared.mixers.t) + at);
       if constexpr (has_queries(ThePass)) {
-        to[sizeof(Square<T>) / 16] = load_eight(shared_address(&shared.mixers.a) + at);
+        to[sizeof(Square<T>) / 16] = load_shared_128(shared_address(&shared.mixers.a) + at);
       }
     });
   }
 }
 
-}  // namespace longwave::comba::portable
+}  // namespace longwave::comba::sm80

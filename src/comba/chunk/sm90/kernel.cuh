@@ -40,7 +40,7 @@ __device__ void set_up(Shared<C>& shared, int group, int warp) {
   if (group < C::kMixerStages) {
     clear_upper_blocks(shared.mixer_slots[group], warp);
   }
-  fence_for_async_units();
+  fence_proxy_async(Arch{});
   __syncthreads();
 }
 
@@ -69,7 +69,7 @@ __device__ void move(const Params& params, Shared<C>& shared, const Work& work, 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     comba_walk(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= kSharedLimit);
+  static_assert(sizeof(Shared<C>) <= Arch::kSharedLimit);
   auto& shared = shared_memory<Shared<C>>();
   const int group = warp_index() / kWarpgroupWarps;
   const int warp = warp_index() % kWarpgroupWarps;
@@ -77,30 +77,30 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   // A replay runs beside the reverse pass, which has waited for what both need.
   constexpr bool kFollows = C::kPass == Pass::kReplay && C::kRecurring > 0;
   if constexpr (C::kPass == Pass::kReverse) {
-    wait_for_previous_kernel();
+    pdl_wait();
   }
-  release_next_kernel();
+  pdl_launch_dependents();
   set_up(shared, group, warp);
   if constexpr (!kFollows) {
-    wait_for_previous_kernel();
+    pdl_wait();
   }
   if (work.is_needless(C::kColumns)) {
     return;
   }
 
   if (group == 0) {
-    set_registers<C::kMoveRegisters, C::kLaunchRegisters>();
+    set_max_registers<C::kMoveRegisters, C::kLaunchRegisters>(Arch{});
     move(params, shared, work, warp);
   } else if (group <= C::kMixing) {
     if constexpr (C::kMixing > 0) {
-      set_registers<C::kMixRegisters, C::kLaunchRegisters>();
+      set_max_registers<C::kMixRegisters, C::kLaunchRegisters>(Arch{});
       mix(params, shared, work, group - 1, warp);
     }
   } else if constexpr (C::kRecurring > 0) {
-    set_registers<C::kRecurRegisters, C::kLaunchRegisters>();
+    set_max_registers<C::kRecurRegisters, C::kLaunchRegisters>(Arch{});
     recur(params, shared, work, group - 1 - C::kMixing, warp);
     if constexpr (kFollows) {
-      wait_for_previous_kernel();  // so that this kernel's end implies that one's
+      pdl_wait();  // so that this kernel's end implies that one's
     }
   }
 }

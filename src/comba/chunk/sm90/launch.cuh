@@ -18,7 +18,7 @@ class Walker {
 
   Walker(const Walk& walk, const CombaArgs& args, GpuCall& call) : params_{walk}, call_(call) {
     if (!call.measuring()) {
-      const auto map = args.cu_seqlens ? make_window_map : make_tile_map;
+      const auto map = args.cu_seqlens ? make_varlen_map : make_tile_map;
       params_.q = map(args.q, kChunk);
       params_.k = map(args.k, kChunk);
       params_.p = args.p ? map(*args.p, kChunk) : CUtensorMap{};
@@ -51,13 +51,13 @@ class Walker {
 
  private:
   template <class C>
-  void launch(bool overlaps_previous) {
+  void launch(bool pdl) {
     call_.launch(comba_walk<C>,
                  {.grid = static_cast<unsigned>(params_.segment_heads<C::kPass>()) * params_.slices,
                   .threads = C::kThreads,
                   .shared_bytes = sizeof(Shared<C>),
-                  .overlaps_previous = overlaps_previous,
-                  .paired = takes_snapshots(C::kPass) && C::kRecurring > 0},
+                  .pdl = pdl,
+                  .cluster_size = takes_snapshots(C::kPass) && C::kRecurring > 0 ? 2U : 1U},
                  params_);
   }
 

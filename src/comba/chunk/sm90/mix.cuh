@@ -16,18 +16,18 @@ struct Rows {
 template <class C>
 __device__ Rows wait_for_rows(const Params& params, Shared<C>& shared, unsigned chunk,
                               int first_token) {
-  const unsigned slot = shared.keys.slot(chunk);
+  const unsigned slot = shared.keys.stage(chunk);
   const auto& keys = shared.key_slots[slot];
   const bool measures = params.l2norm && !C::kRecurringMeasures;
   Norms norms;
-  shared.readers.wait_filled(chunk);
+  shared.readers.consumer_wait(chunk);
   if (measures && params.has_p) {
     norms.p = row_squares(keys.p, first_token);
   }
   if (measures && C::kQueries) {
     norms.q = row_squares(keys.q, first_token);
   }
-  shared.keys.wait_filled(chunk);
+  shared.keys.consumer_wait(chunk);
   const RowGates gates(shared.gate_slots[slot], first_token);
   if (measures) {
     norms.k = row_squares(keys.k, first_token);
@@ -41,7 +41,7 @@ __device__ Rows wait_for_rows(const Params& params, Shared<C>& shared, unsigned 
       const auto load = [&](int i) {
         return RowValues::load(shared.norm_slots[slot][i] + first_token);
       };
-      shared.norms.wait_filled(chunk);
+      shared.norms.consumer_wait(chunk);
       norms = {C::kQueries ? load(2) : norms.q, load(0), load(1)};
     }
   }
@@ -53,37 +53,37 @@ __device__ void mix(const Params& params, Shared<C>& shared, const Work& work, i
   const NamedBarrier warpgroup{1 + turn, kWarpgroupThreads};
 #pragma unroll 1
   for (unsigned chunk = turn; chunk < work.chunks(); chunk += C::kMixing) {
-    const auto& keys = shared.key_slots[shared.keys.slot(chunk)];
-    const Gates& gates = shared.gate_slots[shared.keys.slot(chunk)];
-    const unsigned slot = shared.mixers.slot(chunk);
+    const auto& keys = shared.key_slots[shared.keys.stage(chunk)];
+    const Gates& gates = shared.gate_slots[shared.keys.stage(chunk)];
+    const unsigned slot = shared.mixers.stage(chunk);
 
-    const auto [row_gates, norms] = wait_for_rows(params, shared, chunk, kBlock * row);
+    const auto [row_gates, norms] = wait_for_rows(params, shared, chunk, kFrag * row);
     const float* key_logs = gates.log_decay;
     if (params.l2norm) {
-      store_key_logs(norms.k, row_gates, kBlock * row, shared.scratch[turn]);
+      store_key_logs(norms.k, row_gates, kFrag * row, shared.scratch[turn]);
       key_logs = shared.scratch[turn].key_logs;
     }
-    Accumulator reads[kChunkBlocks];
-    Accumulator scores[kChunkBlocks];
-    start_abt<Sums::kReplace>(reads, keys.read_keys(params), keys.k);
+    Accumulator reads[kChunkFrags];
+    Accumulator scores[kChunkFrags];
+    gemm_abt<Acc::kZeroInit>(Arch{}, reads, keys.read_keys(params), keys.k);
     if constexpr (C::kQueries) {
-      start_abt<Sums::kReplace>(scores, keys.q, keys.k);
+      gemm_abt<Acc::kZeroInit>(Arch{}, scores, keys.q, keys.k);
     }
-    shared.mixers.wait_free(chunk);
+    shared.mixers.producer_acquire(chunk);
     const RowFactors rows = make_factors<typename C::T, C::kPass>(
-        row_gates, norms, params, kBlock * row, shared.factor_slots[slot]);
+        row_gates, norms, params, kFrag * row, shared.factor_slots[slot]);
     if (params.l2norm) {
       warpgroup.arrive_and_wait();
     }
-    wait_for_products<0>(reads, scores);
+    gemm_wait<0>(Arch{}, reads, scores);
     if (C::kQueries && params.odd_scale != 1) {
       scale(scores, params.odd_scale);
     }
 
     mix_row<C::kPass>(reads, scores, rows, key_logs, gates, row, shared.mixer_slots[slot],
                       shared.scratch[turn].blocks[row], warpgroup);
-    fence_for_async_units();
-    shared.mixers.filled(chunk).arrive();
+    fence_proxy_async(Arch{});
+    shared.mixers.producer_commit(chunk);
   }
 }
 

@@ -8,7 +8,7 @@ namespace longwave::comba::sm90 {
 __device__ inline TileOrigin origin_of(const Params& params, const Span& tokens, int head,
                                        int column) {
   if (params.timeline.segments.sequences.packed()) {
-    return window(tokens.first, tokens.length, head, column);
+    return varlen_origin(tokens.first, tokens.length, head, column);
   }
   return {.batch = tokens.batch, .token = tokens.first, .head = head, .column = column};
 }
@@ -20,7 +20,7 @@ __device__ void load_keys(const Params& params, Shared<C>& shared, const Work& w
 #pragma unroll 1
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
     const TileOrigin origin = origin_of(params, work.tokens(chunk), head, 0);
-    auto& slot = shared.key_slots[shared.keys.slot(chunk)];
+    auto& slot = shared.key_slots[shared.keys.stage(chunk)];
     const auto for_each_reader = [&](auto move) {
       if (params.has_p) {
         move(slot.p, params.p);
@@ -32,18 +32,17 @@ __device__ void load_keys(const Params& params, Shared<C>& shared, const Work& w
     if constexpr (C::kKeyStages == 3 && C::kMixing == 2) {
       // Here alone a slot is free only shortly before it is needed, so the way from DRAM is begun
       // without it. Where memory is the limit, that costs more than it gains.
-      for_each_reader(
-          [&](auto& tile, const CUtensorMap& map) { prefetch_tile(tile, map, origin); });
-      prefetch_tile(slot.k, params.k, origin);
+      for_each_reader([&](auto& tile, const CUtensorMap& map) { tma_prefetch(tile, map, origin); });
+      tma_prefetch(slot.k, params.k, origin);
     }
-    Barrier& filled = shared.readers.filled(chunk);
-    shared.readers.wait_free(chunk);
-    filled.arrive_and_expect((params.has_p + C::kQueries) * sizeof(slot.k));
+    MBarrier& filled = shared.readers.full(chunk);
+    shared.readers.producer_acquire(chunk);
+    arrive_and_expect_tx(filled, (params.has_p + C::kQueries) * sizeof(slot.k));
     for_each_reader(
-        [&](auto& tile, const CUtensorMap& map) { load_tile(tile, map, origin, filled); });
-    shared.keys.wait_free(chunk);
-    shared.keys.filled(chunk).arrive_and_expect(sizeof(slot.k));
-    load_tile(slot.k, params.k, origin, shared.keys.filled(chunk));
+        [&](auto& tile, const CUtensorMap& map) { tma_load(tile, map, origin, filled); });
+    shared.keys.producer_acquire(chunk);
+    arrive_and_expect_tx(shared.keys.full(chunk), sizeof(slot.k));
+    tma_load(slot.k, params.k, origin, shared.keys.full(chunk));
   }
 }
 
@@ -56,21 +55,21 @@ __device__ void move_values(const Params& params, Shared<C>& shared, const Work&
   };
 #pragma unroll 1
   for (unsigned chunk = 0; chunk < work.chunks() + C::kValueStages; ++chunk) {
-    auto& slot = shared.value_slots[shared.values.slot(chunk)];
+    auto& slot = shared.value_slots[shared.values.stage(chunk)];
     for (int group = 0; group < C::kRecurring && chunk < work.chunks() && C::kValueStages < 3;
          ++group) {
-      prefetch_tile(slot[group], params.v, origin(chunk, group));
+      tma_prefetch(slot[group], params.v, origin(chunk, group));
     }
-    shared.values.wait_free(chunk);
+    shared.values.producer_acquire(chunk);
     if (has_results(C::kPass) && chunk >= C::kValueStages) {
       for (int group = 0; group < C::kRecurring; ++group) {
-        store_tile(slot[group], params.o, origin(chunk - C::kValueStages, group));
+        tma_store(slot[group], params.o, origin(chunk - C::kValueStages, group));
       }
     }
     if (chunk < work.chunks()) {
-      shared.values.filled(chunk).arrive_and_expect(sizeof(slot));
+      arrive_and_expect_tx(shared.values.full(chunk), sizeof(slot));
       for (int group = 0; group < C::kRecurring; ++group) {
-        load_tile(slot[group], params.v, origin(chunk, group), shared.values.filled(chunk));
+        tma_load(slot[group], params.v, origin(chunk, group), shared.values.full(chunk));
       }
     }
   }
@@ -81,14 +80,14 @@ template <class C>
 __device__ void store_premixed(Shared<C>& shared, const Work& work) {
 #pragma unroll 1
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
-    const unsigned slot = shared.mixers.slot(chunk);
-    shared.mixers.wait_filled(chunk);
-    shared.readers.drained(chunk).arrive();
-    shared.keys.drained(chunk).arrive();
-    start_store(&work.premixed[chunk].mixers, shared.mixer_slots[slot]);
-    start_store(&work.premixed[chunk].factors, shared.factor_slots[slot]);
-    finish_reading();
-    shared.mixers.drained(chunk).arrive();
+    const unsigned slot = shared.mixers.stage(chunk);
+    shared.mixers.consumer_wait(chunk);
+    shared.readers.consumer_release(chunk);
+    shared.keys.consumer_release(chunk);
+    bulk_store(&work.premixed[chunk].mixers, shared.mixer_slots[slot]);
+    bulk_store(&work.premixed[chunk].factors, shared.factor_slots[slot]);
+    bulk_store_wait();
+    shared.mixers.consumer_release(chunk);
   }
 }
 
@@ -97,14 +96,14 @@ template <class C>
 __device__ void load_premixed(Shared<C>& shared, const Work& work) {
 #pragma unroll 1
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
-    const unsigned slot = shared.mixers.slot(chunk);
-    Barrier& filled = shared.mixers.filled(chunk);
+    const unsigned slot = shared.mixers.stage(chunk);
+    MBarrier& filled = shared.mixers.full(chunk);
     const Premixed& premixed = work.premixed[work.chunk_at(chunk)];
-    prefetch(premixed);
-    shared.mixers.wait_free(chunk);
-    filled.arrive_and_expect(sizeof(shared.mixer_slots[0]) + sizeof(StateFactors));
-    start_load(shared.factor_slots[slot], &premixed.factors, filled);
-    start_load(shared.mixer_slots[slot], &premixed.mixers, filled);
+    bulk_prefetch(premixed);
+    shared.mixers.producer_acquire(chunk);
+    arrive_and_expect_tx(filled, sizeof(shared.mixer_slots[0]) + sizeof(StateFactors));
+    bulk_load(shared.factor_slots[slot], &premixed.factors, filled);
+    bulk_load(shared.mixer_slots[slot], &premixed.mixers, filled);
   }
 }
 
@@ -115,9 +114,9 @@ __device__ void sum_gates(const Params& params, Shared<C>& shared, const Work& w
   for (unsigned chunk = turn; chunk < work.chunks(); chunk += kGateWarps) {
     LaneGates gates;
     gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head);
-    shared.keys.wait_free(chunk);
-    gates.store(shared.gate_slots[shared.keys.slot(chunk)], params.before_decay);
-    shared.keys.filled(chunk).arrive();
+    shared.keys.producer_acquire(chunk);
+    gates.store(shared.gate_slots[shared.keys.stage(chunk)], params.before_decay);
+    shared.keys.producer_commit(chunk);
   }
 }
 

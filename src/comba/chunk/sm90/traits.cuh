@@ -74,11 +74,11 @@ struct Shared {
   std::conditional_t<C::kRecurringMeasures, float[C::kKeyStages][3][kChunk], std::monostate>
       norm_slots;
   std::conditional_t<(C::kMixing > 0), MixScratch[std::max(C::kMixing, 1)], std::monostate> scratch;
-  Ring<C::kKeyStages, std::max(C::kMixing, 1)> readers;
-  Ring<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kMixing, 1))> keys;
-  Ring<C::kMixerStages, std::max(C::kMixing, 1)> mixers;
-  Ring<C::kValueStages> values;
-  Ring<C::kKeyStages> norms;
+  Pipeline<C::kKeyStages, std::max(C::kMixing, 1)> readers;
+  Pipeline<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kMixing, 1))> keys;
+  Pipeline<C::kMixerStages, std::max(C::kMixing, 1)> mixers;
+  Pipeline<C::kValueStages> values;
+  Pipeline<C::kKeyStages> norms;
 };
 
 }  // namespace longwave::comba::sm90

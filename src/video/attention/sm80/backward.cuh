@@ -8,7 +8,7 @@
 #include "video/attention/gradients.cuh"
 #include "video/attention/sm80/pipeline.cuh"
 
-namespace longwave::video::portable {
+namespace longwave::video::sm80 {
 
 struct BackwardParams {
   Tokens q, d_o;
@@ -51,7 +51,7 @@ __device__ __forceinline__ void differentiate_queries(const BackwardParams& para
   const int warp = warp_index();
   load(shared.own[0], params.q, task.queries(0), problem.queries - task.first_query, problem);
   load(shared.own[1], params.d_o, task.queries(0), problem.queries - task.first_query, problem);
-  const QueryFactors* factors = params.backward.factors_of(problem, task.queries(kBlock * warp));
+  const QueryFactors* factors = params.backward.factors_of(problem, task.queries(kFrag * warp));
   const QueryFactors rows[2] = {factors[row_of(0)], factors[row_of(2)]};
   Gradients<C> gradients(params.backward);
   stream(
@@ -74,8 +74,8 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParams& params,
     load(shared.stages.k[slot], params.q, origin, problem.queries - origin.token, problem);
     load(shared.stages.v[slot], params.d_o, origin, problem.queries - origin.token, problem);
     if (const unsigned query = 2 * threadIdx.x; query < C::kStreamed) {
-      copy_eight_async(shared_address(shared.factors[slot] + query),
-                       params.backward.factors_of(problem, origin) + query, 16);
+      cp_async_128(shared_address(shared.factors[slot] + query),
+                   params.backward.factors_of(problem, origin) + query, 16);
     }
     if (threadIdx.x == 0) {
       shared.stages.key_tiles[slot].bias = bias;
@@ -94,7 +94,7 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParams& params,
 template <class C>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     video_gradients(const __grid_constant__ BackwardParams params) {
-  static_assert(sizeof(BackwardShared<C>) <= kSharedLimit);
+  static_assert(sizeof(BackwardShared<C>) <= Arch::kSharedLimit);
   auto& shared = shared_memory<BackwardShared<C>>();
   if constexpr (C::kJob == Job::kQueries) {
     shared.tasks.for_each(params.problem.plan, kWarpgroupRows,
@@ -104,4 +104,4 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
   }
 }
 
-}  // namespace longwave::video::portable
+}  // namespace longwave::video::sm80

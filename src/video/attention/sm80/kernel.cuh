@@ -12,7 +12,7 @@
 #include "device/products.cuh"
 #include "video/attention/sm80/pipeline.cuh"
 
-namespace longwave::video::portable {
+namespace longwave::video::sm80 {
 
 struct Params {
   Tokens q;
@@ -28,7 +28,7 @@ struct Traits {
   static constexpr int kKeys = 8192 / HeadDim;
   static constexpr int kPartsPerWarp = HeadDim == 256 ? 1 : 2;  ///< of 16 queries
   static constexpr int kParts = kPartsPerWarp * kWarpgroupWarps;
-  static constexpr int kQueries = kParts * kBlock;
+  static constexpr int kQueries = kParts * kFrag;
 };
 
 template <class C>
@@ -51,7 +51,7 @@ __device__ __forceinline__ void multiply_parts(Accumulator (&sums)[Parts][Blocks
     }
 #pragma unroll
     for (int j = 0; j < Blocks; ++j) {
-      const RightFragment b = right(kBlock * i, kBlock * j);
+      const FragmentB b = right(kFrag * i, kFrag * j);
 #pragma unroll
       for (int part = 0; part < Parts; ++part) {
         mma<T>(sums[part][j], a[part], b);
@@ -64,20 +64,18 @@ template <class C>
 __device__ __forceinline__ void attend(const Params& params, Shared<C>& shared, const Task& task) {
   using T = typename C::T;
   const int first_part = warp_index() * C::kPartsPerWarp;
-  Accumulator output[C::kPartsPerWarp][C::kHeadDim / kBlock] = {};
+  Accumulator output[C::kPartsPerWarp][C::kHeadDim / kFrag] = {};
   Softmax softmax[C::kPartsPerWarp];
   const auto add_tile = [&](int slot) {
-    Accumulator scores[C::kPartsPerWarp][C::kKeys / kBlock] = {};
-    multiply_parts<T, C::kHeadDim / kBlock>(
+    Accumulator scores[C::kPartsPerWarp][C::kKeys / kFrag] = {};
+    multiply_parts<T, C::kHeadDim / kFrag>(
         scores,
         [&](int part, int i) {
-          return load_block(shared.q, kBlock * (first_part + part), kBlock * i);
+          return load_fragment(shared.q, kFrag * (first_part + part), kFrag * i);
         },
-        [&](int column, int key) {
-          return load_right_transposed(shared.stages.k[slot], key, column);
-        });
+        [&](int column, int key) { return load_b_transposed(shared.stages.k[slot], key, column); });
     const KeyTile key_tile = shared.stages.key_tiles[slot];
-    Fragment weights[C::kPartsPerWarp][C::kKeys / kBlock];
+    Fragment weights[C::kPartsPerWarp][C::kKeys / kFrag];
 #pragma unroll
     for (int part = 0; part < C::kPartsPerWarp; ++part) {
       if (RowValues correction;
@@ -86,9 +84,9 @@ __device__ __forceinline__ void attend(const Params& params, Shared<C>& shared, 
       }
       round_to<T>(weights[part], scores[part]);
     }
-    multiply_parts<T, C::kKeys / kBlock>(
+    multiply_parts<T, C::kKeys / kFrag>(
         output, [&](int part, int i) { return weights[part][i]; },
-        [&](int key, int column) { return load_right(shared.stages.v[slot], key, column); });
+        [&](int key, int column) { return load_b(shared.stages.v[slot], key, column); });
   };
 
   load(shared.q, params.q, task.queries(0), params.problem.queries - task.first_query,
@@ -108,10 +106,10 @@ __device__ __forceinline__ void attend(const Params& params, Shared<C>& shared, 
 template <class C>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     video_attention(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= kSharedLimit);
+  static_assert(sizeof(Shared<C>) <= Arch::kSharedLimit);
   auto& shared = shared_memory<Shared<C>>();
   shared.tasks.for_each(params.problem.plan, C::kQueries,
                         [&](const Task& task) { attend(params, shared, task); });
 }
 
-}  // namespace longwave::video::portable
+}  // namespace longwave::video::sm80

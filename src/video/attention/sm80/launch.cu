@@ -6,7 +6,7 @@
 namespace longwave::video {
 namespace {
 
-using namespace portable;
+using namespace sm80;
 
 /// Where only one fits, they run in two waves: no block waits for another.
 int persistent_blocks(const GpuCall& call) { return 2 * call.device().multiprocessors; }
@@ -14,7 +14,7 @@ int persistent_blocks(const GpuCall& call) { return 2 * call.device().multiproce
 }  // namespace
 
 template <>
-void launch<Backend::kPortable>(const VideoAttentionArgs& args, GpuCall& call) {
+void launch<Sm80>(const VideoAttentionArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     using C = Traits<T, HeadDim>;
     const Tiling tiling{C::kQueries, C::kKeys, persistent_blocks(call)};
@@ -31,7 +31,7 @@ void launch<Backend::kPortable>(const VideoAttentionArgs& args, GpuCall& call) {
 }
 
 template <>
-void launch<Backend::kPortable>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
+void launch<Sm80>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     const Tiling tiling{kWarpgroupRows, BackwardTraits<T, HeadDim, Job::kQueries>::kStreamed,
                         persistent_blocks(call)};

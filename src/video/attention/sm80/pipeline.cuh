@@ -4,14 +4,14 @@
 #include "device/cp_async.cuh"
 #include "video/attention/tasks.cuh"
 
-namespace longwave::video::portable {
+namespace longwave::video::sm80 {
 
 /// `rows` of the tile exist.
 template <class T, int Rows, int Columns>
 __device__ void load(Tile<T, Rows, Columns>& tile, const Tokens& from, const TileOrigin& origin,
                      int rows, const Problem& problem) {
-  copy_async<kWarpgroupThreads>(tile, from.at<T>(origin), from.token_stride(), rows,
-                                problem.head_dim, static_cast<int>(threadIdx.x));
+  cp_async<kWarpgroupThreads>(tile, from.at<T>(origin), from.token_stride(), rows, problem.head_dim,
+                              static_cast<int>(threadIdx.x));
 }
 
 /// Keys, or values.
@@ -39,10 +39,10 @@ class Stages {
     const Source source = sources_[step % kLookAhead];
     const int thread = static_cast<int>(threadIdx.x);
     const int columns = params.problem.head_dim;
-    copy_async<kWarpgroupThreads>(k[slot], source.k, source.k_stride, source.tile.keys, columns,
-                                  thread);
-    copy_async<kWarpgroupThreads>(v[slot], source.v, source.v_stride, source.tile.keys, columns,
-                                  thread);
+    cp_async<kWarpgroupThreads>(k[slot], source.k, source.k_stride, source.tile.keys, columns,
+                                thread);
+    cp_async<kWarpgroupThreads>(v[slot], source.v, source.v_stride, source.tile.keys, columns,
+                                thread);
     if (thread == 0) {
       key_tiles[slot] = source.tile;
     }
@@ -109,13 +109,13 @@ __device__ __forceinline__ void stream(int steps, Start start, Use use) {
     if (step < steps) {
       start(step, step % 2);
     }
-    commit_copies();
+    cp_async_commit();
     if (step > 0) {
       use((step - 1) % 2);
     }
-    wait_for_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();
   }
 }
 
-}  // namespace longwave::video::portable
+}  // namespace longwave::video::sm80

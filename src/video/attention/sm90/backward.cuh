@@ -35,8 +35,8 @@ struct BackwardTraits {
   static constexpr int kLaunchRegisters = 168;
   static constexpr int kLoaderRegisters = 40;
   static constexpr int kRegisters = 232;
-  static constexpr int kTiles =
-      std::min<int>(8, (kSharedLimit - 3072 - 4 * kQueries * HeadDim) / (2 * Streamed * HeadDim));
+  static constexpr int kTiles = std::min<int>(
+      8, (Arch::kSharedLimit - 3072 - 4 * kQueries * HeadDim) / (2 * Streamed * HeadDim));
 };
 
 template <class C>
@@ -51,18 +51,18 @@ struct BackwardShared {
   alignas(16) QueryFactors factors[kKeyStages][C::kJob == Job::kQueries ? 2 : C::kStreamed];
   KeyTile key_tiles[kKeyStages];
   Task tasks[2];
-  Ring<1> queries;
-  Ring<kKeyStages> keys;
-  Ring<kValueStages> values;
+  Pipeline<1> queries;
+  Pipeline<kKeyStages> keys;
+  Pipeline<kValueStages> values;
 };
 
 template <class C>
 __device__ void load_for_queries(const BackwardParams& params, BackwardShared<C>& shared) {
-  load_tasks<C>(params, shared, C::kStreamed, [&](const Task& task, Barrier& filled) {
-    filled.arrive_and_expect(sizeof(shared.own));
+  load_tasks<C>(params, shared, C::kStreamed, [&](const Task& task, MBarrier& filled) {
+    arrive_and_expect_tx(filled, sizeof(shared.own));
     for (int group = 0; group < C::kWarpgroups; ++group) {
-      load_tile(shared.own[0][group], params.q, task.queries(group * kWarpgroupRows), filled);
-      load_tile(shared.own[1][group], params.d_o, task.queries(group * kWarpgroupRows), filled);
+      tma_load(shared.own[0][group], params.q, task.queries(group * kWarpgroupRows), filled);
+      tma_load(shared.own[1][group], params.d_o, task.queries(group * kWarpgroupRows), filled);
     }
   });
 }
@@ -74,24 +74,24 @@ __device__ void load_for_keys(const BackwardParams& params, BackwardShared<C>& s
   if (tiles == 0) {
     return;
   }
-  shared.queries.filled(0).arrive_and_expect(sizeof(shared.own));
+  arrive_and_expect_tx(shared.queries.full(0), sizeof(shared.own));
   TileOrigin origin = task.origin;
   for (int group = 0; group < C::kWarpgroups; ++group, origin.token += kWarpgroupRows) {
-    params.k.load(shared.own[0][group], task.cached, origin, shared.queries.filled(0));
-    params.v.load(shared.own[1][group], task.cached, origin, shared.queries.filled(0));
+    params.k.load(shared.own[0][group], task.cached, origin, shared.queries.full(0));
+    params.v.load(shared.own[1][group], task.cached, origin, shared.queries.full(0));
   }
 #pragma unroll 1
   for (unsigned use = 0; use < tiles; ++use) {
-    const unsigned slot = shared.keys.slot(use);
-    shared.keys.wait_free(use);
+    const unsigned slot = shared.keys.stage(use);
+    shared.keys.producer_acquire(use);
     origin = task.next(C::kStreamed, shared.key_tiles[slot].bias);
-    Barrier& filled = shared.keys.filled(use);
-    filled.arrive_and_expect(sizeof(shared.k[0]) + sizeof(shared.factors[0]));
-    load_tile(shared.k[slot], params.q, origin, filled);
-    start_load(shared.factors[slot], params.backward.factors_of(params.problem, origin), filled);
-    shared.values.wait_free(use);
-    shared.values.filled(use).arrive_and_expect(sizeof(shared.v[0]));
-    load_tile(shared.v[shared.values.slot(use)], params.d_o, origin, shared.values.filled(use));
+    MBarrier& filled = shared.keys.full(use);
+    arrive_and_expect_tx(filled, sizeof(shared.k[0]) + sizeof(shared.factors[0]));
+    tma_load(shared.k[slot], params.q, origin, filled);
+    bulk_load(shared.factors[slot], params.backward.factors_of(params.problem, origin), filled);
+    shared.values.producer_acquire(use);
+    arrive_and_expect_tx(shared.values.full(use), sizeof(shared.v[0]));
+    tma_load(shared.v[shared.values.stage(use)], params.d_o, origin, shared.values.full(use));
   }
 }
 
@@ -99,24 +99,24 @@ __device__ void load_for_keys(const BackwardParams& params, BackwardShared<C>& s
 template <class C>
 __device__ __forceinline__ void add_tile(Gradients<C>& gradients, BackwardShared<C>& shared,
                                          int group, unsigned use, const QueryFactors (&rows)[2]) {
-  const unsigned slot = shared.keys.slot(use);
-  const auto& second = shared.v[shared.values.slot(use)];
-  shared.keys.wait_filled(use);
+  const unsigned slot = shared.keys.stage(use);
+  const auto& second = shared.v[shared.values.stage(use)];
+  shared.keys.consumer_wait(use);
   const KeyTile tile = shared.key_tiles[slot];
   gradients.start_scores(shared.own[0][group], shared.k[slot]);
-  shared.values.wait_filled(use);
+  shared.values.consumer_wait(use);
   gradients.start_d_weights(shared.own[1][group], second);
   if constexpr (C::kJob == Job::kQueries) {
     gradients.weigh_keys(rows, tile);
-    shared.values.drained(use).arrive();
+    shared.values.consumer_release(use);
     gradients.add(shared.k[slot], second);
   } else {
     gradients.weigh_queries(shared.factors[slot], tile.bias);
     gradients.add(shared.k[slot], second);
-    shared.values.drained(use).arrive();
-    fence_for_async_units();  // the factors were read by ordinary loads
+    shared.values.consumer_release(use);
+    fence_proxy_async(Arch{});  // the factors were read by ordinary loads
   }
-  shared.keys.drained(use).arrive();
+  shared.keys.consumer_release(use);
 }
 
 template <class C>
@@ -124,21 +124,21 @@ __device__ __forceinline__ void differentiate_queries(const BackwardParams& para
                                                       BackwardShared<C>& shared, int warp) {
   unsigned use = 0;
   for (unsigned round = 0;; ++round) {
-    shared.queries.wait_filled(round);
+    shared.queries.consumer_wait(round);
     const Task& task = shared.tasks[round % 2];
     const unsigned tiles = __shfl_sync(kAllLanes, task.piece.tiles, 0);
     if (tiles == 0) {
       return;
     }
     const QueryFactors* factors =
-        params.backward.factors_of(params.problem, task.queries(kBlock * warp));
+        params.backward.factors_of(params.problem, task.queries(kFrag * warp));
     const QueryFactors rows[2] = {factors[row_of(0)], factors[row_of(2)]};
     Gradients<C> gradients(params.backward);
 #pragma unroll 1
     for (const unsigned end = use + tiles; use != end; ++use) {
       add_tile(gradients, shared, warp / kWarpgroupWarps, use, rows);
     }
-    shared.queries.drained(round).arrive();
+    shared.queries.consumer_release(round);
     gradients.template write<C::kWarps>(params.problem, task, warp);
   }
 }
@@ -149,7 +149,7 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParams& params,
   const KeyTask task(params.problem, params.backward, C::kQueries);
   const unsigned tiles = __shfl_sync(kAllLanes, task.count_tiles(C::kStreamed), 0);
   if (tiles > 0) {
-    shared.queries.wait_filled(0);
+    shared.queries.consumer_wait(0);
   }
   Gradients<C> gradients(params.backward);
 #pragma unroll 1
@@ -162,13 +162,13 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParams& params,
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     video_gradients(const __grid_constant__ BackwardParams params) {
-  static_assert(sizeof(BackwardShared<C>) <= kSharedLimit);
+  static_assert(sizeof(BackwardShared<C>) <= Arch::kSharedLimit);
   auto& shared = shared_memory<BackwardShared<C>>();
   set_up_rings<C>(shared);
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    set_registers<C::kLoaderRegisters, C::kLaunchRegisters>();
+    set_max_registers<C::kLoaderRegisters, C::kLaunchRegisters>(Arch{});
     if (threadIdx.x > 0) {
       return;
     }
@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       load_for_keys(params, shared);
     }
   } else {
-    set_registers<C::kRegisters, C::kLaunchRegisters>();
+    set_max_registers<C::kRegisters, C::kLaunchRegisters>(Arch{});
     if constexpr (C::kJob == Job::kQueries) {
       differentiate_queries(params, shared, warp - kWarpgroupWarps);
     } else {

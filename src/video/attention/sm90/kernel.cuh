@@ -43,8 +43,9 @@ struct Traits {
   using QueryTile = Tile<T, kWarpgroupRows, kHeadDim>;
   using KeyValueTile = Tile<T, kKeys, kHeadDim>;
 
-  static constexpr int kStages = std::min<int>(
-      4, (kSharedLimit - 1024 - kWarpgroups * sizeof(QueryTile)) / (2 * sizeof(KeyValueTile)));
+  static constexpr int kStages =
+      std::min<int>(4, (Arch::kSharedLimit - 1024 - kWarpgroups * sizeof(QueryTile)) /
+                           (2 * sizeof(KeyValueTile)));
 };
 
 template <class C>
@@ -54,17 +55,17 @@ struct Shared {
   typename C::KeyValueTile v[C::kStages];
   KeyTile key_tiles[C::kStages];
   Task tasks[2];  ///< a task is still in use when the next one's queries arrive
-  Ring<1> queries;
-  Ring<C::kStages> keys;
-  Ring<C::kStages> values;
+  Pipeline<1> queries;
+  Pipeline<C::kStages> keys;
+  Pipeline<C::kStages> values;
 };
 
 template <class C>
 __device__ void load(const Params& params, Shared<C>& shared) {
-  load_tasks<C>(params, shared, C::kKeys, [&](const Task& task, Barrier& filled) {
-    filled.arrive_and_expect(sizeof(shared.q));
+  load_tasks<C>(params, shared, C::kKeys, [&](const Task& task, MBarrier& filled) {
+    arrive_and_expect_tx(filled, sizeof(shared.q));
     for (int group = 0; group < C::kWarpgroups; ++group) {
-      load_tile(shared.q[group], params.q, task.queries(group * kWarpgroupRows), filled);
+      tma_load(shared.q[group], params.q, task.queries(group * kWarpgroupRows), filled);
     }
   });
 }
@@ -95,45 +96,45 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
   const Turn<C> turn(group);
   unsigned use = 0;
   for (unsigned round = 0;; ++round, ++use) {
-    shared.queries.wait_filled(round);
+    shared.queries.consumer_wait(round);
     const Task& task = shared.tasks[round % 2];
     const int tiles = __shfl_sync(kAllLanes, task.piece.tiles, 0);
     if (tiles == 0) {
       break;
     }
-    Fragment q[C::kHeadDim / kBlock];
+    Fragment q[C::kHeadDim / kFrag];
     if constexpr (C::kQueriesInRegisters) {
-      load_blocks(q, shared.q[group], warp % kWarpgroupWarps * kBlock);
-      fence_for_async_units();
-      shared.queries.drained(round).arrive();
+      load_fragments(q, shared.q[group], warp % kWarpgroupWarps * kFrag);
+      fence_proxy_async(Arch{});
+      shared.queries.consumer_release(round);
     }
 
-    Accumulator output[C::kHeadDim / kBlock] = {};
-    Accumulator scores[C::kKeys / kBlock];
-    Fragment weights[C::kKeys / kBlock];
+    Accumulator output[C::kHeadDim / kFrag] = {};
+    Accumulator scores[C::kKeys / kFrag];
+    Fragment weights[C::kKeys / kFrag];
     Softmax softmax;
     RowValues correction{};
     KeyTile key_tile;
     const auto start_scores = [&](unsigned n) {
-      const unsigned slot = shared.keys.slot(n);
-      shared.keys.wait_filled(n);
+      const unsigned slot = shared.keys.stage(n);
+      shared.keys.consumer_wait(n);
       key_tile = shared.key_tiles[slot];
       turn.take();
       if constexpr (C::kQueriesInRegisters) {
-        start_abt<Sums::kReplace>(scores, q, shared.k[slot]);
+        gemm_abt<Acc::kZeroInit>(Arch{}, scores, q, shared.k[slot]);
       } else {
-        start_abt<Sums::kReplace>(scores, shared.q[group], shared.k[slot]);
+        gemm_abt<Acc::kZeroInit>(Arch{}, scores, shared.q[group], shared.k[slot]);
       }
     };
     const auto start_output = [&](unsigned n) {
-      shared.values.wait_filled(n);
-      start_ab<Sums::kAdd>(output, weights, shared.v[shared.values.slot(n)]);
+      shared.values.consumer_wait(n);
+      gemm_ab<Acc::kAdd>(Arch{}, output, weights, shared.v[shared.values.stage(n)]);
     };
 
     start_scores(use);
     turn.pass();
-    wait_for_products<0>(scores);
-    shared.keys.drained(use).arrive();
+    gemm_wait<0>(Arch{}, scores);
+    shared.keys.consumer_release(use);
     softmax.weigh(scores, key_tile, params.outputs.scale, correction);
     round_to<T>(weights, scores);
 
@@ -142,11 +143,11 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
       start_scores(use + 1);
       start_output(use);
       turn.pass();
-      wait_for_products<1>(scores);
-      shared.keys.drained(use + 1).arrive();
+      gemm_wait<1>(Arch{}, scores);
+      shared.keys.consumer_release(use + 1);
       const bool raised = softmax.weigh(scores, key_tile, params.outputs.scale, correction);
-      wait_for_products<0>(output);
-      shared.values.drained(use).arrive();
+      gemm_wait<0>(Arch{}, output);
+      shared.values.consumer_release(use);
       round_to<T>(weights, scores);
       if (raised) {
         scale(output, correction);
@@ -154,11 +155,11 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
     }
 
     if constexpr (!C::kQueriesInRegisters) {
-      shared.queries.drained(round).arrive();
+      shared.queries.consumer_release(round);
     }
     start_output(use);
-    wait_for_products<0>(output);
-    shared.values.drained(use).arrive();
+    gemm_wait<0>(Arch{}, output);
+    shared.values.consumer_release(use);
 
     if (task.complete<C::kWarps>(params.problem, warp, output, softmax)) {
       write_rows<T>(params.problem, params.outputs, task, warp, output, softmax);
@@ -172,19 +173,19 @@ __device__ void attend(const Params& params, Shared<C>& shared, int warp) {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     video_attention(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= kSharedLimit);
+  static_assert(sizeof(Shared<C>) <= Arch::kSharedLimit);
   auto& shared = shared_memory<Shared<C>>();
   set_up_rings<C>(shared);
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    set_registers<C::kLoaderRegisters, C::kLaunchRegisters>();
+    set_max_registers<C::kLoaderRegisters, C::kLaunchRegisters>(Arch{});
     if (threadIdx.x == 0) {
       load(params, shared);
     }
   } else {
-    set_registers<C::kAttendRegisters, C::kLaunchRegisters>();
+    set_max_registers<C::kAttendRegisters, C::kLaunchRegisters>(Arch{});
     attend(params, shared, warp - kWarpgroupWarps);
   }
 }

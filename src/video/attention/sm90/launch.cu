@@ -18,7 +18,7 @@ void launch_with(const VideoAttentionArgs& args, GpuCall& call) {
               {.grid = static_cast<unsigned>(blocks),
                .threads = C::kThreads,
                .shared_bytes = sizeof(Shared<C>),
-               .overlaps_previous = true},
+               .pdl = true},
               Params{map_of(args.q, kWarpgroupRows),
                      {args.k_new, args.k_cache, C::kKeys},
                      {args.v_new, args.v_cache, C::kKeys},
@@ -29,7 +29,7 @@ void launch_with(const VideoAttentionArgs& args, GpuCall& call) {
 }  // namespace
 
 template <>
-void launch<Backend::kSm90>(const VideoAttentionArgs& args, GpuCall& call) {
+void launch<Sm90>(const VideoAttentionArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     if constexpr (HeadDim == 64) {
       launch_with<Traits<T, 64, 128, 3, false>>(args, call);

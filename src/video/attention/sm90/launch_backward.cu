@@ -35,7 +35,7 @@ void launch_with(const VideoAttentionBackwardArgs& args, GpuCall& call) {
 }  // namespace
 
 template <>
-void launch<Backend::kSm90>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
+void launch<Sm90>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     if constexpr (HeadDim == 256) {
       launch_with<T, 256, 48>(args, call);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "common/views.h"
+#include "device/products.cuh"
 #include "device/sm90/tma.cuh"
+#include "runtime/tensor_map.h"
 #include "video/attention/tasks.cuh"
 
 namespace longwave::video::sm90 {
@@ -24,9 +26,9 @@ struct KeyMaps {
         pooled(pools.shape[0] == 1) {}
 
   template <class AnyTile>
-  __device__ void load(AnyTile& tile, bool cached, TileOrigin origin, Barrier& barrier) const {
+  __device__ void load(AnyTile& tile, bool cached, TileOrigin origin, MBarrier& barrier) const {
     origin.outer = pooled ? 0 : origin.outer;
-    load_tile(tile, cached ? cache : chunk, origin, barrier);
+    tma_load(tile, cached ? cache : chunk, origin, barrier);
   }
 };
 
@@ -36,7 +38,7 @@ __device__ void set_up_rings(Shared& shared) {
     shared.queries.init(1, C::kWarps * kWarpThreads);
     shared.keys.init(1, C::kWarps * kWarpThreads);
     shared.values.init(1, C::kWarps * kWarpThreads);
-    fence_for_async_units();
+    fence_proxy_async(Arch{});
   }
   __syncthreads();
 }
@@ -50,27 +52,27 @@ __device__ void load_tasks(const Params& params, Shared& shared, int tile_keys,
   unsigned use = 0;
   for (unsigned round = 0;; ++round) {
     const Piece piece = walk.next();
-    shared.queries.wait_free(round);
+    shared.queries.producer_acquire(round);
     if (piece.tiles == 0) {
       shared.tasks[round % 2].piece = piece;
-      shared.queries.filled(round).arrive();
+      shared.queries.producer_commit(round);
       return;
     }
     const Task task = Task::of(params.problem.plan, piece, C::kQueries);
     shared.tasks[round % 2] = task;
-    load_queries(task, shared.queries.filled(round));
+    load_queries(task, shared.queries.full(round));
 #pragma unroll 1
     for (int i = 0; i < piece.tiles; ++i, ++use) {
       const KeyPlace place = task.keys(params.problem, i, tile_keys);
-      shared.keys.wait_free(use);
-      shared.key_tiles[shared.keys.slot(use)] = place.tile;
-      shared.keys.filled(use).arrive_and_expect(sizeof(shared.k[0]));
-      params.k.load(shared.k[shared.keys.slot(use)], place.cached, place.origin,
-                    shared.keys.filled(use));
-      shared.values.wait_free(use);
-      shared.values.filled(use).arrive_and_expect(sizeof(shared.v[0]));
-      params.v.load(shared.v[shared.values.slot(use)], place.cached, place.origin,
-                    shared.values.filled(use));
+      shared.keys.producer_acquire(use);
+      shared.key_tiles[shared.keys.stage(use)] = place.tile;
+      arrive_and_expect_tx(shared.keys.full(use), sizeof(shared.k[0]));
+      params.k.load(shared.k[shared.keys.stage(use)], place.cached, place.origin,
+                    shared.keys.full(use));
+      shared.values.producer_acquire(use);
+      arrive_and_expect_tx(shared.values.full(use), sizeof(shared.v[0]));
+      params.v.load(shared.v[shared.values.stage(use)], place.cached, place.origin,
+                    shared.values.full(use));
     }
   }
 }
