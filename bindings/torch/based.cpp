@@ -7,6 +7,7 @@
 #include <optional>
 #include <tuple>
 
+#include "kernel.h"
 #include "tensors.h"
 
 namespace longwave::binding {
@@ -94,9 +95,9 @@ Tensor based_step(const Tensor& q, const Tensor& k, const Tensor& v, std::option
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("based", TORCH_BOX(&based));
-  library.impl("based_backward", TORCH_BOX(&based_backward));
-  library.impl("based_step", TORCH_BOX(&based_step));
+  library.impl("based", boxed<based>);
+  library.impl("based_backward", boxed<based_backward>);
+  library.impl("based_step", boxed<based_step>);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <optional>
 #include <tuple>
 
+#include "kernel.h"
 #include "tensors.h"
 
 namespace longwave::binding {
@@ -115,9 +116,9 @@ Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const std::
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("comba", TORCH_BOX(&comba));
-  library.impl("comba_backward", TORCH_BOX(&comba_backward));
-  library.impl("comba_step", TORCH_BOX(&comba_step));
+  library.impl("comba", boxed<comba>);
+  library.impl("comba_backward", boxed<comba_backward>);
+  library.impl("comba_step", boxed<comba_step>);
 }
 
 }  // namespace

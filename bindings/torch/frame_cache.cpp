@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernel.h"
 #include "tensors.h"
 
 namespace longwave::binding {
@@ -30,7 +31,7 @@ void write_frames(const Tensor& k_cache, const Tensor& v_cache, const Tensor& fr
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("write_frames", TORCH_BOX(&write_frames));
+  library.impl("write_frames", boxed<write_frames>);
 }
 
 }  // namespace

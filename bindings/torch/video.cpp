@@ -6,6 +6,7 @@
 #include <optional>
 #include <tuple>
 
+#include "kernel.h"
 #include "longwave/frame_cache.h"
 #include "tensors.h"
 
@@ -110,9 +111,9 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> video_backwar
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("causal_video_cache_attention", TORCH_BOX(&causal_video_cache_attention));
-  library.impl("video_snapshot_attention", TORCH_BOX(&video_snapshot_attention));
-  library.impl("video_backward", TORCH_BOX(&video_backward));
+  library.impl("causal_video_cache_attention", boxed<causal_video_cache_attention>);
+  library.impl("video_snapshot_attention", boxed<video_snapshot_attention>);
+  library.impl("video_backward", boxed<video_backward>);
 }
 
 }  // namespace

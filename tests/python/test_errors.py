@@ -53,6 +53,21 @@ def test_every_tensor_is_checked(operator, spoil, device):
             operator.call(*mapped(args, spoil, [name]))
 
 
+@pytest.mark.parametrize("route", ["compiled", "exported"])
+def test_a_graph_raises_the_same_type(route, device):
+    class Model(torch.nn.Module):
+        def forward(self, *args):
+            return COMBA.call(*args)
+
+    args = tuple(mapped(COMBA.sample(8, device=device), torch.Tensor.half, ["p"]))
+    if route == "compiled":
+        graph = torch.compile(Model(), fullgraph=True, backend="aot_eager")
+    else:
+        graph = torch.export.export(Model(), args).module()
+    with pytest.raises(ValueError, match=r"^p: expected"):
+        graph(*args)
+
+
 @pytest.mark.gpu
 @every_operator
 def test_a_tensor_left_on_the_cpu(operator):

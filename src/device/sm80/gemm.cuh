@@ -22,7 +22,7 @@ namespace longwave::inline sm80 {
 __device__ inline void fence_proxy_async(Sm80 /*arch*/) {}
 
 template <int Count, int AtLaunch>
-__device__ inline void set_registers() {
+__device__ inline void set_max_registers(Sm80 /*arch*/) {
   static_assert(Count == AtLaunch);
 }
 

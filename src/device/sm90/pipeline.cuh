@@ -13,7 +13,7 @@ namespace longwave::inline sm90 {
 
 /// Sets the registers of each thread in the warpgroup, which all started with `AtLaunch`.
 template <int Count, int AtLaunch>
-__device__ inline void set_registers() {
+__device__ inline void set_max_registers(Sm90 /*arch*/) {
   if constexpr (Count > AtLaunch) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
   } else if constexpr (Count < AtLaunch) {

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace longwave::binding {
+
+/// Rethrows the exception being handled, as the C++ type that PyTorch turns into the documented
+/// Python exception: std::invalid_argument becomes ValueError. Other types pass unchanged.
+[[noreturn]] void rethrow_for_pytorch();
+
+}  // namespace longwave::binding
