@@ -10,6 +10,10 @@
 
 namespace longwave {
 
+inline constexpr int kBasedMaxKeyDim = 128;
+inline constexpr int kBasedMaxStateKeyDim = 32;  ///< in a call with a state
+inline constexpr int kBasedMaxValueDim = 256;
+
 /// The rows of a head's state: one for each pair a <= b in 0..K.
 constexpr std::int64_t based_state_rows(std::int64_t key_dim) {
   return (key_dim + 1) * (key_dim + 2) / 2;

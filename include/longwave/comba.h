@@ -10,6 +10,9 @@
 
 namespace longwave {
 
+inline constexpr int kCombaMaxKeyDim = 256;
+inline constexpr int kCombaMaxValueDim = 512;
+
 /// Which state a token's read key sees.
 enum class CombaRead : std::uint8_t {
   kAfterDecay,   ///< u = beta (v - exp(g) S^T p)

@@ -17,11 +17,11 @@ std::int64_t check_tokens(const Args& args) {
   const Argument v("v", args.v);
 
   q.has_shape("(B, T, H, K)", {kAny, kAny, kAny, kAny})
-      .has_width("K", 1, based::kLargestKeyDim)
+      .has_width("K", 1, kBasedMaxKeyDim)
       .is_floating();
   Argument("k", args.k).is_like(q);
   v.has_shape("(B, T, H, V)", {args.q.shape[0], args.q.shape[1], args.q.shape[2], kAny})
-      .has_width("V", 1, based::kLargestValueDim)
+      .has_width("V", 1, kBasedMaxValueDim)
       .has_dtype_of(q)
       .is_on_device_of(q);
   Argument("o", args.o).is_like(v);
@@ -35,8 +35,8 @@ void check_states(std::string_view name, const std::optional<TensorView>& states
     return;
   }
   const std::int64_t key_dim = args.q.shape[3];
-  if (key_dim > based::kLargestStateKeyDim) {
-    reject("q", concat("K of at most ", based::kLargestStateKeyDim, " with ", name), key_dim);
+  if (key_dim > kBasedMaxStateKeyDim) {
+    reject("q", concat("K of at most ", kBasedMaxStateKeyDim, " with ", name), key_dim);
   }
   Argument(name, *states)
       .has_shape("(N, H, (K + 1)(K + 2) / 2, V + 1)",
@@ -128,26 +128,22 @@ struct BasedStep {
 
 }  // namespace
 
-std::size_t workspace_bytes(const BasedArgs& args) {
-  return dispatch::workspace_bytes<Based>(args);
-}
+std::size_t workspace_bytes(const BasedArgs& args) { return api::workspace_bytes<Based>(args); }
 
-void run(const BasedArgs& args, const Context& context) { dispatch::run<Based>(args, context); }
+void run(const BasedArgs& args, const Context& context) { api::run<Based>(args, context); }
 
 std::size_t workspace_bytes(const BasedBackwardArgs& args) {
-  return dispatch::workspace_bytes<BasedBackward>(args);
+  return api::workspace_bytes<BasedBackward>(args);
 }
 
 void run(const BasedBackwardArgs& args, const Context& context) {
-  dispatch::run<BasedBackward>(args, context);
+  api::run<BasedBackward>(args, context);
 }
 
 std::size_t workspace_bytes(const BasedStepArgs& args) {
-  return dispatch::workspace_bytes<BasedStep>(args);
+  return api::workspace_bytes<BasedStep>(args);
 }
 
-void run(const BasedStepArgs& args, const Context& context) {
-  dispatch::run<BasedStep>(args, context);
-}
+void run(const BasedStepArgs& args, const Context& context) { api::run<BasedStep>(args, context); }
 
 }  // namespace longwave

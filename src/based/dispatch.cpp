@@ -29,7 +29,7 @@ bool are_many_and_short(const TensorView& v, const GpuCall& call) {
 
 Form choose_form(const TensorView& k, bool scan_serves) {
   const auto [batch, length, heads, key_dim, unused] = k.shape;
-  if (key_dim > kLargestStateKeyDim) {
+  if (key_dim > kBasedMaxStateKeyDim) {
     return Form::kQuadratic;
   }
   if (k.dtype == DType::kFloat32 || length == 0) {

@@ -12,9 +12,6 @@ class GpuCall;
 namespace longwave::based {
 
 inline constexpr float kDenominatorEpsilon = 1e-6F;
-inline constexpr int kLargestKeyDim = 128;
-inline constexpr int kLargestStateKeyDim = 32;
-inline constexpr int kLargestValueDim = 256;
 
 constexpr int state_rows(int key_dim) { return static_cast<int>(based_state_rows(key_dim)); }
 

@@ -15,8 +15,6 @@
 namespace longwave {
 namespace {
 
-constexpr std::int64_t kLargestValueDim = 512;
-
 /// The inputs but for the states. Returns the number of sequences.
 template <class Args>
 std::int64_t check_tokens(const Args& args) {
@@ -28,14 +26,14 @@ std::int64_t check_tokens(const Args& args) {
   const std::int64_t value_heads = args.v.shape[2];
 
   q.has_shape("(B, T, H, K)", {kAny, kAny, kAny, kAny})
-      .has_width("K", 1, comba::kLargestKeyDim)
+      .has_width("K", 1, kCombaMaxKeyDim)
       .is_floating();
   Argument("k", args.k).is_like(q);
   if (args.p) {
     Argument("p", *args.p).is_like(q);
   }
   v.has_shape("(B, T, HV, V)", {batch, tokens, kAny, kAny})
-      .has_width("V", 0, kLargestValueDim)
+      .has_width("V", 0, kCombaMaxValueDim)
       .has_dtype_of(q)
       .is_on_device_of(q);
   if (!is_multiple(value_heads, key_heads)) {
@@ -161,26 +159,22 @@ struct CombaStep {
 
 }  // namespace
 
-std::size_t workspace_bytes(const CombaArgs& args) {
-  return dispatch::workspace_bytes<Comba>(args);
-}
+std::size_t workspace_bytes(const CombaArgs& args) { return api::workspace_bytes<Comba>(args); }
 
-void run(const CombaArgs& args, const Context& context) { dispatch::run<Comba>(args, context); }
+void run(const CombaArgs& args, const Context& context) { api::run<Comba>(args, context); }
 
 std::size_t workspace_bytes(const CombaBackwardArgs& args) {
-  return dispatch::workspace_bytes<CombaBackward>(args);
+  return api::workspace_bytes<CombaBackward>(args);
 }
 
 void run(const CombaBackwardArgs& args, const Context& context) {
-  dispatch::run<CombaBackward>(args, context);
+  api::run<CombaBackward>(args, context);
 }
 
 std::size_t workspace_bytes(const CombaStepArgs& args) {
-  return dispatch::workspace_bytes<CombaStep>(args);
+  return api::workspace_bytes<CombaStep>(args);
 }
 
-void run(const CombaStepArgs& args, const Context& context) {
-  dispatch::run<CombaStep>(args, context);
-}
+void run(const CombaStepArgs& args, const Context& context) { api::run<CombaStep>(args, context); }
 
 }  // namespace longwave

@@ -26,7 +26,18 @@ void launch_chunked_for_device(const Args& args, GpuCall& call) {
   with_arch(call.device().use_sm90, [&]<class Arch> { launch_chunked<Arch>(args, call); });
 }
 
+/// A few tokens on a state: the time is that of moving the state, which the recurrent kernel does
+/// fastest, and in place for any strides.
+bool is_decoding(const CombaArgs& args) {
+  constexpr int kMaxDecodedTokens = 8;
+  return args.initial_state && !args.cu_seqlens && args.v.shape[1] <= kMaxDecodedTokens;
+}
+
 void forward(CombaArgs args, GpuCall& call) {
+  if (is_decoding(args)) {
+    launch_recurrent(args, std::nullopt, call);
+    return;
+  }
   call.align(args.q, args.k, args.v, args.p, args.initial_state, args.o, args.final_state);
   if (args.cu_seqlens) {
     launch_zero_tail(args.o, *args.cu_seqlens, call);

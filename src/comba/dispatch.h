@@ -10,7 +10,6 @@ class GpuCall;
 // not empty.
 namespace longwave::comba {
 
-inline constexpr int kLargestKeyDim = 256;
 inline constexpr float kL2NormEpsilon = 1e-6F;
 
 void run_on_cpu(const CombaArgs& args);

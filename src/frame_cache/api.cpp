@@ -2,13 +2,13 @@
 
 #include "common/alignment.h"
 #include "cpu/elements.h"
+#include "frame_cache/dispatch.h"
 #include "frame_cache/stamps.h"
 #include "frame_cache/window.h"
 #include "longwave/frame_cache.h"
 #include "runtime/checks.h"
 #include "runtime/head_checks.h"
 #include "runtime/host_copy.h"
-#include "video/dispatch.h"
 
 namespace longwave {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 void check_cache(const FrameCache& cache, const Argument& k_cache) {
   const auto [batch, capacity, frame_tokens, heads, head_dim] = cache.k_cache.shape;
   k_cache.has_shape("(B, C, S, NH, D)", {kAny, kAny, kAny, kAny, kAny});
-  video::check_heads("k_cache", cache.k_cache);
+  check_heads("k_cache", cache.k_cache);
   Argument("v_cache", cache.v_cache).is_like(k_cache);
   if (frame_tokens == 0) {
     reject("k_cache", "frames of at least one token", frame_tokens);
@@ -61,7 +61,7 @@ void check_chunk(const FrameWriteArgs& args, const Argument& k_cache) {
            concat(args.k.shape[1], " tokens"));
   }
 
-  const std::int64_t frames = video::frames_in_chunk(args);
+  const std::int64_t frames = frame_cache::frames_in_chunk(args);
   if (!args.start) {
     if (const std::int64_t most = capacity - args.cache.sink; frames > most) {
       reject("k", concat("at most capacity - sink = ", most, " frames"), frames);
@@ -74,8 +74,8 @@ void check_chunk(const FrameWriteArgs& args, const Argument& k_cache) {
 
 struct FrameWrite {
   using Args = FrameWriteArgs;
-  static constexpr auto on_cpu = video::write_frames_on_cpu;
-  static constexpr auto on_gpu = video::write_frames_on_gpu;
+  static constexpr auto on_cpu = frame_cache::write_frames_on_cpu;
+  static constexpr auto on_gpu = frame_cache::write_frames_on_gpu;
 
   static TensorView result(const Args& args) { return args.cache.frame_table; }
 
@@ -87,15 +87,15 @@ struct FrameWrite {
 
   static void check_values(const Args& args, const Context& context) {
     const HostCopy counts(args.cache.frames_seen, context);
-    const auto placement = video::Placement::of(args);
-    const std::int64_t frames = video::frames_in_chunk(args);
+    const auto placement = frame_cache::Placement::of(args);
+    const std::int64_t frames = frame_cache::frames_in_chunk(args);
     for (std::int64_t b = 0; b < args.k.shape[0]; ++b) {
       const std::int64_t seen = element<std::int64_t>(at(counts.view(), b));
-      if (!video::is_frame_count(seen)) {
+      if (!frame_cache::is_frame_count(seen)) {
         reject(concat("frames_seen[", b, "]"), "a count in [0, 2^62]", seen);
       }
       for (std::int64_t index = 0; index < frames; ++index) {
-        if (placement.slot(index, seen) == video::kNoSlot) {
+        if (placement.slot(index, seen) == frame_cache::kNoSlot) {
           reject("start",
                  concat("a position with room for ", frames, " of the ",
                         placement.window.held(seen), " frames that request ", b, " holds"),
@@ -108,8 +108,8 @@ struct FrameWrite {
 
 struct FrameChecking {
   using Args = FrameCheckArgs;
-  static constexpr auto on_cpu = video::check_frames_on_cpu;
-  static constexpr auto on_gpu = video::check_frames_on_gpu;
+  static constexpr auto on_cpu = frame_cache::check_frames_on_cpu;
+  static constexpr auto on_gpu = frame_cache::check_frames_on_gpu;
 
   static TensorView result(const Args& args) { return args.checked_frames; }
 
@@ -127,7 +127,7 @@ struct FrameChecking {
   static void check_values(const Args& args, const Context& context) {
     const HostCopy table(args.frame_table, context), counts(args.cache_frames, context);
     const HostCopy stamps(args.stamps, context), current_stamps(args.current_stamps, context);
-    const auto check = video::FrameCheck::of(
+    const auto check = frame_cache::FrameCheck::of(
         {table.view(), counts.view(), stamps.view(), current_stamps.view(), args.checked_frames});
     for (std::int64_t b = 0; b < args.frame_table.shape[0]; ++b) {
       for (std::int64_t position = 0; position < check.capacity; ++position) {
@@ -143,19 +143,19 @@ struct FrameChecking {
 }  // namespace
 
 std::size_t workspace_bytes(const FrameWriteArgs& args) {
-  return dispatch::workspace_bytes<FrameWrite>(args);
+  return api::workspace_bytes<FrameWrite>(args);
 }
 
 void run(const FrameWriteArgs& args, const Context& context) {
-  dispatch::run<FrameWrite>(args, context);
+  api::run<FrameWrite>(args, context);
 }
 
 std::size_t workspace_bytes(const FrameCheckArgs& args) {
-  return dispatch::workspace_bytes<FrameChecking>(args);
+  return api::workspace_bytes<FrameChecking>(args);
 }
 
 void run(const FrameCheckArgs& args, const Context& context) {
-  dispatch::run<FrameChecking>(args, context);
+  api::run<FrameChecking>(args, context);
 }
 
 }  // namespace longwave

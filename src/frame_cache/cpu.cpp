@@ -1,10 +1,10 @@
 #include "cpu/elements.h"
 #include "cpu/math.h"
+#include "frame_cache/dispatch.h"
 #include "frame_cache/stamps.h"
 #include "frame_cache/window.h"
-#include "video/dispatch.h"
 
-namespace longwave::video {
+namespace longwave::frame_cache {
 namespace {
 
 /// Fills a `slot` (S, NH, D) with the tokens of a `chunk` (CQ * S, NH, D) from `first` on.
@@ -54,4 +54,4 @@ void check_frames_on_cpu(const FrameCheckArgs& args) {
   }
 }
 
-}  // namespace longwave::video
+}  // namespace longwave::frame_cache

@@ -6,19 +6,19 @@
 
 #include "common/strided.h"
 #include "common/views.h"
+#include "frame_cache/dispatch.h"
 #include "frame_cache/stamps.h"
 #include "frame_cache/window.h"
 #include "runtime/gpu_call.h"
-#include "video/dispatch.h"
 
-namespace longwave::video {
+namespace longwave::frame_cache {
 namespace {
 
-using Piece = uint4;
-constexpr int kPieceElements = sizeof(Piece) / sizeof(std::uint16_t);
+using Vector128 = uint4;
+constexpr int kVectorElements = sizeof(Vector128) / sizeof(std::uint16_t);
 constexpr int kThreads = 256;
-constexpr int kPiecesPerThread = 2;  // of the keys, and as many of the values
-constexpr int kPiecesPerBlock = kThreads * kPiecesPerThread;
+constexpr int kVectorsPerThread = 2;  // of the keys, and as many of the values
+constexpr int kVectorsPerBlock = kThreads * kVectorsPerThread;
 
 /// An element's place in a frame (S, NH, D).
 struct Place {
@@ -27,20 +27,21 @@ struct Place {
   std::int64_t channel;
 };
 
-__device__ Piece load(const TensorView& chunk, std::int64_t request, std::int64_t first_token,
-                      const Place& place) {
+__device__ Vector128 load(const TensorView& chunk, std::int64_t request, std::int64_t first_token,
+                          const Place& place) {
   const std::int64_t offset = request * chunk.strides[0] +
                               (first_token + place.token) * chunk.strides[1] +
                               place.head * chunk.strides[2] + place.channel;
-  return *reinterpret_cast<const Piece*>(static_cast<const std::uint16_t*>(chunk.data) + offset);
+  return *reinterpret_cast<const Vector128*>(static_cast<const std::uint16_t*>(chunk.data) +
+                                             offset);
 }
 
 __device__ void store(const MutableTensorView& pool, std::int64_t request, std::int64_t slot,
-                      const Place& place, Piece piece) {
+                      const Place& place, Vector128 vector) {
   const std::int64_t offset = request * pool.strides[0] + slot * pool.strides[1] +
                               place.token * pool.strides[2] + place.head * pool.strides[3] +
                               place.channel;
-  *reinterpret_cast<Piece*>(static_cast<std::uint16_t*>(pool.data) + offset) = piece;
+  *reinterpret_cast<Vector128*>(static_cast<std::uint16_t*>(pool.data) + offset) = vector;
 }
 
 struct CopyParams {
@@ -57,21 +58,21 @@ __global__ void __launch_bounds__(kThreads) copy_frames(const __grid_constant__ 
   const FrameCache& cache = params.cache;
   const std::int64_t frame_tokens = cache.k_cache.shape[2];
   const std::int64_t heads = cache.k_cache.shape[3];
-  const std::int64_t pieces_per_row = cache.k_cache.shape[4] / kPieceElements;
+  const std::int64_t vectors_per_row = cache.k_cache.shape[4] / kVectorElements;
   const std::int64_t part = blockIdx.x % params.blocks_per_frame;
   const std::int64_t index = blockIdx.x / params.blocks_per_frame % params.frames;
   const std::int64_t request = blockIdx.x / params.blocks_per_frame / params.frames;
   const std::int64_t seen = static_cast<const std::int64_t*>(
       cache.frames_seen.data)[request * cache.frames_seen.strides[0]];
 
-  Place places[kPiecesPerThread];
-  Piece keys[kPiecesPerThread] = {};
-  Piece values[kPiecesPerThread] = {};
+  Place places[kVectorsPerThread];
+  Vector128 keys[kVectorsPerThread] = {};
+  Vector128 values[kVectorsPerThread] = {};
 #pragma unroll
-  for (int i = 0; i < kPiecesPerThread; ++i) {
-    const std::int64_t piece = part * kPiecesPerBlock + i * kThreads + threadIdx.x;
-    const std::int64_t row = piece / pieces_per_row;
-    places[i] = {row / heads, row % heads, piece % pieces_per_row * kPieceElements};
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const std::int64_t vector = part * kVectorsPerBlock + i * kThreads + threadIdx.x;
+    const std::int64_t row = vector / vectors_per_row;
+    places[i] = {row / heads, row % heads, vector % vectors_per_row * kVectorElements};
     if (places[i].token < frame_tokens) {
       keys[i] = load(params.k, request, index * frame_tokens, places[i]);
       values[i] = load(params.v, request, index * frame_tokens, places[i]);
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) copy_frames(const __grid_constant__ 
 
   const int slot = params.placement.slot(index, seen);
 #pragma unroll
-  for (int i = 0; i < kPiecesPerThread; ++i) {
+  for (int i = 0; i < kVectorsPerThread; ++i) {
     if (slot != kNoSlot && places[i].token < frame_tokens) {
       store(cache.k_cache, request, slot, places[i], keys[i]);
       store(cache.v_cache, request, slot, places[i], values[i]);
@@ -141,7 +142,7 @@ void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call) {
 
   if (!is_empty(args.k)) {
     const std::int64_t blocks_per_frame =
-        ceil_div(frame_tokens * heads * head_dim, kPiecesPerBlock * kPieceElements);
+        ceil_div(frame_tokens * heads * head_dim, kVectorsPerBlock * kVectorElements);
     call.launch(copy_frames, {.grid = dim3(batch * frames * blocks_per_frame), .threads = kThreads},
                 CopyParams{.cache = cache,
                            .k = call.aligned_input(args.k),
@@ -166,4 +167,4 @@ void check_frames_on_gpu(const FrameCheckArgs& args, GpuCall& call) {
               FrameCheck::of(args));
 }
 
-}  // namespace longwave::video
+}  // namespace longwave::frame_cache

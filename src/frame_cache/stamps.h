@@ -6,10 +6,10 @@
 #include "common/strided.h"
 #include "longwave/frame_cache.h"
 
-namespace longwave::video {
+namespace longwave::frame_cache {
 
 /// A count that makes attention turn its request to NaN.
-inline constexpr std::int32_t kSpoiltCount = -1;
+inline constexpr std::int32_t kStaleCount = -1;
 
 struct FrameCheck {
   Strided table;
@@ -38,8 +38,8 @@ struct FrameCheck {
 
   constexpr void conclude(std::int64_t request, bool overwritten) const {
     *checked_counts.at<std::int32_t>(request) =
-        overwritten ? kSpoiltCount : *counts.at<std::int32_t>(request);
+        overwritten ? kStaleCount : *counts.at<std::int32_t>(request);
   }
 };
 
-}  // namespace longwave::video
+}  // namespace longwave::frame_cache

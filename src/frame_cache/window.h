@@ -8,7 +8,7 @@
 
 #include "longwave/frame_cache.h"
 
-namespace longwave::video {
+namespace longwave::frame_cache {
 
 inline constexpr int kNoSlot = -1;
 /// Leaves room to add a chunk without overflow.
@@ -64,4 +64,4 @@ inline std::int64_t frames_in_chunk(const FrameWriteArgs& args) {
   return args.k.shape[1] / args.cache.k_cache.shape[2];
 }
 
-}  // namespace longwave::video
+}  // namespace longwave::frame_cache

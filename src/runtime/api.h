@@ -13,14 +13,15 @@
 #include "runtime/gpu_call.h"
 #endif
 
-// The way from an operator's public functions to its back ends. An `Operator` has:
+// An operator's public functions: check the arguments once, then call a back end. An `Operator`
+// has:
 //
 //     Args                          its argument struct
 //     result(args)                  the tensor that is empty when there is no work; `o` if absent
 //     check(args)                   shapes, dtypes, devices and limits
 //     check_values(args, context)   the contents of tensors; on a GPU only with LONGWAVE_CHECK=1
 //     on_cpu(args), on_gpu(args, call)
-namespace longwave::dispatch {
+namespace longwave::api {
 
 template <class Args>
 Args with_scale(Args args) {
@@ -41,6 +42,12 @@ TensorView result_of(const typename Operator::Args& args) {
   }
 }
 
+[[noreturn]] inline void refuse_gpu() {
+  throw Unsupported(
+      "This build of Longwave has no GPU kernels: build it again with nvcc on the PATH, or pass "
+      "CPU tensors.");
+}
+
 template <class Operator>
 std::size_t workspace_bytes(const typename Operator::Args& args) {
   Operator::check(args);
@@ -53,21 +60,14 @@ std::size_t workspace_bytes(const typename Operator::Args& args) {
   Operator::on_gpu(with_scale(args), call);
   return call.workspace_bytes();
 #else
-  throw Unsupported(
-      "This build of Longwave has no GPU kernels: build it again with nvcc on the PATH, or pass "
-      "CPU tensors.");
+  refuse_gpu();
 #endif
 }
 
 template <class Operator>
 void run(const typename Operator::Args& args, const Context& context) {
   [[maybe_unused]] const bool check_gpu_values = settings().check_values;
-  // Measuring checks the arguments, and finds a short workspace before anything is launched.
-  const std::size_t needed = workspace_bytes<Operator>(args);
-  const std::size_t given = context.workspace == nullptr ? 0 : context.workspace_bytes;
-  if (given < needed) {
-    reject("workspace", concat("at least ", needed, " bytes"), given);
-  }
+  Operator::check(args);
   const TensorView result = result_of<Operator>(args);
   if (is_empty(result)) {
     return;
@@ -83,8 +83,10 @@ void run(const typename Operator::Args& args, const Context& context) {
     Operator::check_values(args, context);
   }
   Operator::on_gpu(with_scale(args), call);
-  call.finish();
+  call.submit();
+#else
+  refuse_gpu();
 #endif
 }
 
-}  // namespace longwave::dispatch
+}  // namespace longwave::api

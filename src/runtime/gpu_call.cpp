@@ -1,8 +1,10 @@
 #include "runtime/gpu_call.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 
 #include "common/alignment.h"
 #include "common/views.h"
@@ -15,6 +17,15 @@ namespace longwave {
 namespace {
 
 constexpr std::size_t kWorkspaceAlignment = 256;
+/// So that a call's small buffers share one request to the allocator.
+constexpr std::size_t kLeastAllocation = 64 << 10;
+
+std::span<std::byte> aligned_part(void* data, std::size_t bytes) {
+  if (data == nullptr || std::align(kWorkspaceAlignment, 1, data, bytes) == nullptr) {
+    return {};
+  }
+  return {static_cast<std::byte*>(data), bytes};
+}
 
 /// Calls `compute` once for each key and thread. Each call site has its own table, without a lock.
 template <class Key, class Compute>
@@ -61,6 +72,7 @@ GpuCall::GpuCall(int device)
 GpuCall::GpuCall(int device, const Context& context) : GpuCall(device) {
   context_ = context;
   measuring_ = false;
+  free_ = aligned_part(context.workspace, context.workspace_bytes);
   check_cuda(cudaGetDevice(&previous_device_), "find the current GPU");
   // Even if it is current: in a new thread, this binds the context that driver calls need.
   check_cuda(cudaSetDevice(device_), "select the tensors' GPU");
@@ -77,16 +89,18 @@ std::size_t GpuCall::workspace_bytes() const {
 }
 
 void* GpuCall::allocate_bytes(std::size_t bytes) {
-  const std::size_t offset = used_bytes_;
-  used_bytes_ += round_up(bytes, kWorkspaceAlignment);
-  if (!measuring_ && workspace_bytes() > context_.workspace_bytes) {
-    reject("workspace", concat("at least ", workspace_bytes(), " bytes"), context_.workspace_bytes);
+  bytes = round_up(bytes, kWorkspaceAlignment);
+  used_bytes_ += bytes;
+  if (!measuring_ && bytes > free_.size() && context_.allocator != nullptr) {
+    const std::size_t request = std::max(bytes, kLeastAllocation) + kWorkspaceAlignment - 1;
+    free_ = aligned_part(context_.allocator->allocate(request), request);
   }
-  // A measured address is aligned and not null, like a real one, so that both passes plan alike.
-  const std::uintptr_t start =
-      measuring_ ? 1 : reinterpret_cast<std::uintptr_t>(context_.workspace);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return reinterpret_cast<void*>(round_up(start, kWorkspaceAlignment) + offset);
+  measuring_ |= bytes > free_.size();
+  if (measuring_ || bytes == 0) {
+    // Aligned and not null, like a real address, so that a query plans as a run does.
+    return reinterpret_cast<void*>(kWorkspaceAlignment);  // NOLINT(performance-no-int-to-ptr)
+  }
+  return std::exchange(free_, free_.subspan(bytes)).data();
 }
 
 MutableTensorView GpuCall::allocate_like(const TensorView& model) {
@@ -108,22 +122,39 @@ MutableTensorView GpuCall::aligned_output(const MutableTensorView& view) {
   if (is_empty(view) || has_aligned_rows(view)) {
     return view;
   }
-  const MutableTensorView stand_in = allocate_like(view);
-  pending_copies_.emplace_back(stand_in, view);
-  return stand_in;
+  const MutableTensorView copy = allocate_like(view);
+  pending_copies_.emplace_back(copy, view);
+  return copy;
 }
 
-void GpuCall::finish() {
-  for (const auto& [stand_in, view] : pending_copies_) {
-    launch_strided_copy(stand_in, view, *this);
+void GpuCall::submit() {
+  for (const auto& [copy, view] : pending_copies_) {
+    launch_strided_copy(copy, view, *this);
   }
-  pending_copies_.clear();
-}
-
-void GpuCall::launch_untyped(const void* kernel, const LaunchShape& shape, const void* params) {
+  // The limit does not depend on how well the workspace happens to be aligned.
+  const std::size_t given = context_.workspace == nullptr ? 0 : context_.workspace_bytes;
+  if (context_.allocator == nullptr && given < workspace_bytes()) {
+    reject("workspace", concat("at least ", workspace_bytes(), " bytes"), given);
+  }
   if (measuring_) {
-    return;
+    reject("allocator", "the address of device memory", "a null pointer");
   }
+  for (const Launch& launch : launches_) {
+    launch_now(launch);
+  }
+}
+
+void GpuCall::enqueue(const void* kernel, const LaunchShape& shape,
+                      std::span<const std::byte> params) {
+  if (!measuring_) {
+    launches_.push_back({kernel, shape, params_.size()});
+    params_.insert(params_.end(), params.begin(), params.end());
+  }
+}
+
+void GpuCall::launch_now(const Launch& launch) {
+  const void* kernel = launch.kernel;
+  const LaunchShape& shape = launch.shape;
   const int ptx_version = memoised(std::pair(kernel, device_), [&] {
     return prepare_kernel(kernel, info_.use_sm90).ptxVersion;
   });
@@ -146,7 +177,7 @@ void GpuCall::launch_untyped(const void* kernel, const LaunchShape& shape, const
                                   .stream = context_.stream,
                                   .attrs = attributes.data(),
                                   .numAttrs = count};
-  void* argument = const_cast<void*>(params);
+  void* argument = &params_[launch.params_offset];
   check_cuda(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -31,19 +32,20 @@ struct LaunchShape {
 
 /// One operator call on a GPU: its device, its workspace and its launches.
 ///
-/// An operator's GPU path is a single function of a GpuCall, which runs twice. When measuring,
-/// allocations are only counted and nothing is launched, so the size of the workspace cannot drift
-/// from its use.
+/// An operator's GPU path is a single function of a GpuCall, which allocates workspace and queues
+/// launches. Nothing runs before `submit`, so a call that fails while it plans changes no tensor.
+/// The workspace query is the same function, so the size cannot drift from the use.
 class GpuCall {
  public:
-  /// Measures.
+  /// Only measures the workspace.
   explicit GpuCall(int device);
-  /// Launches. Makes `device` current for its lifetime.
+  /// Makes `device` current for its lifetime.
   GpuCall(int device, const Context& context);
   ~GpuCall();
   GpuCall(const GpuCall&) = delete;
   GpuCall& operator=(const GpuCall&) = delete;
 
+  /// Whether allocations are only counted: in a query, or once a fixed workspace has run out.
   [[nodiscard]] bool measuring() const { return measuring_; }
   [[nodiscard]] const DeviceInfo& device() const { return info_; }
   /// The bytes that the allocations so far need, in a workspace of any alignment.
@@ -61,9 +63,8 @@ class GpuCall {
   /// `view` itself if its last axis is dense and its address and its other strides are positive
   /// multiples of 16 bytes (axes of length 1 aside); otherwise such a copy in the workspace.
   TensorView aligned_input(const TensorView& view);
-  /// The same for a result. `finish` copies a stand-in to `view`.
+  /// The same for a result. `submit` copies the workspace tensor to `view`.
   MutableTensorView aligned_output(const MutableTensorView& view);
-  void finish();
 
   /// Replaces each view by what one of the two returns for it.
   template <class... Views>
@@ -73,10 +74,19 @@ class GpuCall {
 
   template <class Params>
   void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params) {
-    launch_untyped(reinterpret_cast<const void*>(kernel), shape, &params);
+    enqueue(reinterpret_cast<const void*>(kernel), shape, std::as_bytes(std::span(&params, 1)));
   }
 
+  /// Launches what has been queued, or rejects a workspace that is too small.
+  void submit();
+
  private:
+  struct Launch {
+    const void* kernel;
+    LaunchShape shape;
+    std::size_t params_offset;
+  };
+
   void align_one(TensorView& view) { view = aligned_input(view); }
   void align_one(MutableTensorView& view) { view = aligned_output(view); }
   template <class View>
@@ -87,7 +97,8 @@ class GpuCall {
   }
 
   void* allocate_bytes(std::size_t bytes);
-  void launch_untyped(const void* kernel, const LaunchShape& shape, const void* params);
+  void enqueue(const void* kernel, const LaunchShape& shape, std::span<const std::byte> params);
+  void launch_now(const Launch& launch);
 
   Context context_;
   bool measuring_ = true;
@@ -95,6 +106,9 @@ class GpuCall {
   int previous_device_;
   DeviceInfo info_;
   std::size_t used_bytes_ = 0;
+  std::span<std::byte> free_;  ///< of the workspace, or of the latest allocation
+  std::vector<Launch> launches_;
+  std::vector<std::byte> params_;
   std::vector<std::pair<TensorView, MutableTensorView>> pending_copies_;
 };
 

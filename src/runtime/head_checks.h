@@ -6,7 +6,7 @@
 #include "common/views.h"
 #include "runtime/checks.h"
 
-namespace longwave::video {
+namespace longwave {
 
 /// Checks that attention takes the head size and the dtype of a tensor (..., D) on its device.
 inline void check_heads(std::string_view name, const TensorView& view) {
@@ -21,4 +21,4 @@ inline void check_heads(std::string_view name, const TensorView& view) {
   }
 }
 
-}  // namespace longwave::video
+}  // namespace longwave

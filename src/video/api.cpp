@@ -16,7 +16,7 @@ namespace {
 template <class Args>
 void check_chunk(const Args& args, const Argument& q) {
   q.has_shape("(B, CQ * S, NH, D)", {kAny, kAny, kAny, kAny});
-  video::check_heads("q", args.q);
+  check_heads("q", args.q);
   Argument("k_new", args.k_new).is_like(q);
   Argument("v_new", args.v_new).is_like(q);
 }
@@ -150,19 +150,19 @@ struct VideoAttentionBackward {
 }  // namespace
 
 std::size_t workspace_bytes(const VideoAttentionArgs& args) {
-  return dispatch::workspace_bytes<VideoAttention>(args);
+  return api::workspace_bytes<VideoAttention>(args);
 }
 
 void run(const VideoAttentionArgs& args, const Context& context) {
-  dispatch::run<VideoAttention>(args, context);
+  api::run<VideoAttention>(args, context);
 }
 
 std::size_t workspace_bytes(const VideoAttentionBackwardArgs& args) {
-  return dispatch::workspace_bytes<VideoAttentionBackward>(args);
+  return api::workspace_bytes<VideoAttentionBackward>(args);
 }
 
 void run(const VideoAttentionBackwardArgs& args, const Context& context) {
-  dispatch::run<VideoAttentionBackward>(args, context);
+  api::run<VideoAttentionBackward>(args, context);
 }
 
 }  // namespace longwave

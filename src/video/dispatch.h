@@ -1,6 +1,5 @@
 #pragma once
 
-#include "longwave/frame_cache.h"
 #include "longwave/video.h"
 
 namespace longwave {
@@ -15,11 +14,5 @@ void run_on_gpu(const VideoAttentionArgs& args, GpuCall& call);
 
 void backward_on_cpu(const VideoAttentionBackwardArgs& args);
 void backward_on_gpu(const VideoAttentionBackwardArgs& args, GpuCall& call);
-
-void write_frames_on_cpu(const FrameWriteArgs& args);
-void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call);
-
-void check_frames_on_cpu(const FrameCheckArgs& args);
-void check_frames_on_gpu(const FrameCheckArgs& args, GpuCall& call);
 
 }  // namespace longwave::video

@@ -11,9 +11,9 @@
 namespace longwave {
 namespace {
 
-using video::kNoSlot;
-using video::Placement;
-using video::Window;
+using frame_cache::kNoSlot;
+using frame_cache::Placement;
+using frame_cache::Window;
 
 /// The frames that a pool holds, in the order of the table.
 std::vector<int> read_through_table(const Window& window, std::int64_t seen, const Ints& pool) {
@@ -59,7 +59,7 @@ TEST(Window, BehavesAsAListThatDropsItsOldestFrameAfterTheSink) {
 TEST(Window, NoCountLeadsOutsideThePool) {
   using Limits = std::numeric_limits<std::int64_t>;
   for (const std::int64_t seen :
-       Shape{Limits::min(), -1, 0, 2, 1LL << 31, video::kMostFramesSeen, Limits::max()}) {
+       Shape{Limits::min(), -1, 0, 2, 1LL << 31, frame_cache::kMostFramesSeen, Limits::max()}) {
     for (int start = -5; start <= 5; ++start) {
       for (const bool appends : {false, true}) {
         EXPECT_THAT((Placement{{5, 2}, appends, start}.slot(2, seen)),
@@ -140,7 +140,7 @@ TEST_F(StampTest, OnlyAWriteToACountedSlotIsRefused) {
   EXPECT_EQ(refusal_of([&] { run(check); }),
             "FrameCache: expected the frames that attention reads to stay until its backward pass, "
             "got frame 1 of request 0 overwritten");
-  video::FrameCheck::of(check).conclude(0, true);
+  frame_cache::FrameCheck::of(check).conclude(0, true);
   EXPECT_EQ(checked, Ints{-1});
 }
 

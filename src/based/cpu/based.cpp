@@ -43,7 +43,7 @@ template <class Args, class Sweep>
 void with_memory(const Args& args, const Head& head, Moments::Of side,
                  const std::optional<TensorView>& first,
                  const std::optional<MutableTensorView>& last, Sweep sweep) {
-  if (args.q.shape[3] > kLargestStateKeyDim) {
+  if (args.q.shape[3] > kBasedMaxStateKeyDim) {
     History history;
     sweep(history);
     return;

@@ -19,20 +19,20 @@ namespace longwave::based::passes {
 template <Kind What>
 struct alignas(16) Slab {
   /// Padded against bank conflicts: a key pass reads along the rows, a value pass down them.
-  float rows[kLargestStateKeyDim][kSliceColumns + (What == Kind::kKeys ? 8 : 4)];
-  float lasts[kLargestStateKeyDim];
+  float rows[kBasedMaxStateKeyDim][kSliceColumns + (What == Kind::kKeys ? 8 : 4)];
+  float lasts[kBasedMaxStateKeyDim];
 };
 
 /// Adds one group's history to the sums of a block whose warps own 16 tokens each. All its threads
 /// take part. Slabs stream through two stages, with one barrier each.
 template <class T, Kind What, int Warps>
 struct History {
-  static constexpr int kKeyFrags = kLargestStateKeyDim / kFrag;
+  static constexpr int kKeyFrags = kBasedMaxStateKeyDim / kFrag;
   static constexpr int kColumnBlocks = kSliceColumns / kFrag;
 
   const Pass& pass;
   const float* moments;
-  const Tile<T, Warps * kFrag, kLargestStateKeyDim>& own_keys;
+  const Tile<T, Warps * kFrag, kBasedMaxStateKeyDim>& own_keys;
   Slab<What> (&stages)[2];
   int top;  ///< of the warp's tokens in the tiles
 
@@ -142,7 +142,7 @@ struct History {
       cp_async(to, moments + row * (pass.value_dim + 1) + column, exists && b <= pass.key_dim);
     };
 #pragma unroll
-    for (int first = 0; first < kLargestStateKeyDim; first += Warps) {
+    for (int first = 0; first < kBasedMaxStateKeyDim; first += Warps) {
       if (needs(a, first / kFrag)) {
         const int row = first + top / kFrag;
 #pragma unroll

@@ -74,7 +74,7 @@ struct RowUnits {
 };
 
 template <int KeyWidth>
-constexpr bool kInGroups = KeyWidth <= kLargestStateKeyDim;
+constexpr bool kInGroups = KeyWidth <= kBasedMaxStateKeyDim;
 
 struct PairParams {
   Pass pass;
@@ -264,7 +264,7 @@ template <Kind What>
 __global__ void __launch_bounds__(WarpPerToken::kThreads)
     pairs_in_fp32(const __grid_constant__ Fp32Params params) {
   constexpr bool kKeyPass = What == Kind::kKeys;
-  constexpr int kPerLane = (kKeyPass ? kLargestKeyDim : kLargestValueDim) / kWarpThreads;
+  constexpr int kPerLane = (kKeyPass ? kBasedMaxKeyDim : kBasedMaxValueDim) / kWarpThreads;
   const Pass& pass = params.pass;
   if (params.grid.idle()) {
     return;
@@ -320,8 +320,8 @@ void with_width(int size, Function function) {
 
 template <Kind What, class T>
 void launch_on_tensor_cores(const Pass& pass, const Summaries& summaries, GpuCall& call) {
-  with_width<kLargestStateKeyDim, kLargestKeyDim>(pass.key_dim, [&]<int KeyWidth>() {
-    with_width<128, kLargestValueDim>(pass.value_dim, [&]<int ValueWidth>() {
+  with_width<kBasedMaxStateKeyDim, kBasedMaxKeyDim>(pass.key_dim, [&]<int KeyWidth>() {
+    with_width<128, kBasedMaxValueDim>(pass.value_dim, [&]<int ValueWidth>() {
       call.launch(pairs<T, What, KeyWidth, ValueWidth>,
                   {.grid = Stretch::slots(pass.sequences, kOwnRows) * pass.heads,
                    .threads = kThreads,
@@ -349,7 +349,7 @@ void launch_pass(const Pass& pass, const Summaries& summaries, const TensorView&
 /// Empty where a pass meets all its tokens pair by pair.
 Summaries summaries_for(const Pass& pass, DType dtype, const std::optional<TensorView>& before,
                         const std::optional<TensorView>& after, GpuCall& call) {
-  if (dtype == DType::kFloat32 || pass.key_dim > kLargestStateKeyDim) {
+  if (dtype == DType::kFloat32 || pass.key_dim > kBasedMaxStateKeyDim) {
     return {};
   }
   return prepare_summaries(pass, dtype, States(before), States(after), call);

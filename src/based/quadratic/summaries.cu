@@ -30,7 +30,7 @@ struct Params {
 template <class T>
 struct Stage {
   Tile<T, kTokens, kSliceColumns> values;
-  float x[1 + kLargestStateKeyDim][kTokens + 8];  ///< padded against bank conflicts
+  float x[1 + kBasedMaxStateKeyDim][kTokens + 8];  ///< padded against bank conflicts
   float gains[kTokens], lasts[kTokens];
 };
 

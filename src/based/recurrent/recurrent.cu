@@ -20,9 +20,9 @@ namespace longwave::based {
 namespace {
 using namespace passes;
 
-constexpr int kMostRowWarps = ceil_div(state_rows(kLargestStateKeyDim), kWarpThreads);
-constexpr int kMostColumnWarps = ceil_div(kLargestValueDim + 1, kWarpThreads);
-static_assert(kLargestStateKeyDim <= kWarpThreads);
+constexpr int kMostRowWarps = ceil_div(state_rows(kBasedMaxStateKeyDim), kWarpThreads);
+constexpr int kMostColumnWarps = ceil_div(kBasedMaxValueDim + 1, kWarpThreads);
+static_assert(kBasedMaxStateKeyDim <= kWarpThreads);
 
 struct Params {
   Pass pass;
@@ -221,7 +221,7 @@ __global__ void __launch_bounds__(kMostColumnWarps* kWarpThreads)
   float moments[kShortVector] = {};
   if (params.before.data != nullptr && column <= pass.value_dim) {
 #pragma unroll
-    for (int b = 0; b <= kLargestStateKeyDim; ++b) {
+    for (int b = 0; b <= kBasedMaxStateKeyDim; ++b) {
       if (b <= pass.key_dim) {
         const int row = state_row(pass.key_dim, min(a, b), max(a, b));
         moments[b] = (pass.for_keys && a == b ? 2.0F : 1.0F) *

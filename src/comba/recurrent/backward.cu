@@ -29,7 +29,7 @@ namespace {
 
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kLaneKeys = kLargestKeyDim / kWarpThreads;
+constexpr int kLaneKeys = kCombaMaxKeyDim / kWarpThreads;
 /// Fewer blocks run where more would need a larger workspace.
 constexpr std::int64_t kWorkspaceFloats = (64 << 20) / sizeof(float);
 
@@ -69,7 +69,7 @@ struct Params {
 
 /// What one column adds to a token's gradients.
 struct Terms {
-  float q[kLargestKeyDim], k[kLargestKeyDim], p[kLargestKeyDim];
+  float q[kCombaMaxKeyDim], k[kCombaMaxKeyDim], p[kCombaMaxKeyDim];
   float beta, g;
 };
 

@@ -27,7 +27,7 @@ namespace longwave::comba {
 namespace {
 
 constexpr int kColumns = kWarpThreads;
-constexpr int kMostWarps = kLargestKeyDim / kWarpThreads;
+constexpr int kMostWarps = kCombaMaxKeyDim / kWarpThreads;
 
 /// One channel of one head, token after token.
 template <class T>
@@ -219,7 +219,7 @@ __device__ Sums sum_over_keys(const StateTile& state, float q, float k, float p,
 }
 
 template <class T>
-__global__ void __launch_bounds__(kLargestKeyDim, 3)
+__global__ void __launch_bounds__(kCombaMaxKeyDim, 3)
     recurrent(const __grid_constant__ Params params) {
   // Tokens alternate between two sets, so a warp may write the next while others read the last.
   __shared__ WarpSums shares[2][kMostWarps];
