@@ -1,7 +1,7 @@
 // The elementwise steps before and after the backward scan.
 #pragma once
 
-#include "based/chunk/work.cuh"
+#include "based/chunk/work_tile.cuh"
 #include "device/channels.cuh"
 #include "device/sync.cuh"
 

@@ -1,9 +1,9 @@
 #include <optional>
 
 #include "based/chunk/elementwise.cuh"
+#include "based/chunk/kernel.cuh"
 #include "based/chunk/launch.h"
-#include "based/chunk/replay.cuh"
-#include "based/chunk/summarise.cuh"
+#include "based/chunk/prefix.cuh"
 #include "common/alignment.h"
 #include "runtime/gpu_call.h"
 

@@ -1,7 +1,7 @@
 #include <optional>
 #include <span>
 
-#include "based/cpu/memory.h"
+#include "based/cpu/state.h"
 #include "based/dispatch.h"
 #include "common/sequences.h"
 #include "cpu/elements.h"

@@ -12,10 +12,10 @@
 #include <type_traits>
 
 #include "based/dispatch.h"
-#include "based/quadratic/history.cuh"
+#include "based/passes.cuh"
+#include "based/quadratic/inter_group.cuh"
 #include "based/quadratic/launch.h"
-#include "based/quadratic/passes.cuh"
-#include "based/quadratic/summaries.cuh"
+#include "based/quadratic/prefix.cuh"
 #include "device/cp_async.cuh"
 #include "device/global.cuh"
 #include "device/mma.cuh"

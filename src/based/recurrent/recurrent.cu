@@ -8,10 +8,10 @@
 #include <cstdint>
 
 #include "based/dispatch.h"
-#include "based/quadratic/passes.cuh"
-#include "based/quadratic/staging.cuh"
-#include "based/quadratic/states.cuh"
+#include "based/passes.cuh"
 #include "based/recurrent/launch.h"
+#include "based/recurrent/staging.cuh"
+#include "based/states.cuh"
 #include "common/alignment.h"
 #include "device/tile.cuh"
 #include "runtime/gpu_call.h"

@@ -5,7 +5,7 @@
 // Barriers   chunk begins:  its data has arrived, and the buffer of the one before is free.
 #pragma once
 
-#include "based/chunk/moments.cuh"
+#include "based/chunk/state.cuh"
 
 namespace longwave::based {
 

@@ -8,7 +8,7 @@
 // chain rule through x's features, whose gradients are the moments times u.
 #pragma once
 
-#include "based/chunk/work.cuh"
+#include "based/chunk/work_tile.cuh"
 #include "device/mbarrier.cuh"
 
 namespace longwave::based {

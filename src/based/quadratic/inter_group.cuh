@@ -8,7 +8,7 @@
 // tf32, which holds moments of any size; the last column is taken on CUDA cores.
 #pragma once
 
-#include "based/quadratic/summaries.cuh"
+#include "based/quadratic/prefix.cuh"
 #include "based/quadratic/tf32.cuh"
 #include "device/cp_async.cuh"
 #include "device/mma.cuh"

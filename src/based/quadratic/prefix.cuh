@@ -8,8 +8,8 @@
 #include <cstdint>
 
 #include "based/dispatch.h"
-#include "based/quadratic/passes.cuh"
-#include "based/quadratic/states.cuh"
+#include "based/passes.cuh"
+#include "based/states.cuh"
 
 namespace longwave::based::passes {
 

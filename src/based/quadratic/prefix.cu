@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "based/quadratic/summaries.cuh"
+#include "based/quadratic/prefix.cuh"
 #include "based/quadratic/tf32.cuh"
 #include "device/cp_async.cuh"
 #include "device/mma.cuh"

@@ -1,4 +1,4 @@
-#include "based/quadratic/passes.cuh"
+#include "based/passes.cuh"
 #include "runtime/gpu_call.h"
 
 namespace longwave::based::passes {

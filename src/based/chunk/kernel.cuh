@@ -19,9 +19,9 @@
 //                            An mbarrier: racecheck cannot follow a named one here in fp16.
 #pragma once
 
-#include "based/chunk/attend.cuh"
-#include "based/chunk/differentiate.cuh"
-#include "based/chunk/moments.cuh"
+#include "based/chunk/key_gradient.cuh"
+#include "based/chunk/output.cuh"
+#include "based/chunk/state.cuh"
 
 namespace longwave::based {
 

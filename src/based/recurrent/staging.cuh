@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "based/quadratic/passes.cuh"
+#include "based/passes.cuh"
 
 namespace longwave::based::passes {
 

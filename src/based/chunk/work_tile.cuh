@@ -5,7 +5,7 @@
 // rest.
 #pragma once
 
-#include "based/chunk/chunk.cuh"
+#include "based/chunk/shared_storage.cuh"
 #include "based/plan.h"
 #include "device/cp_async.cuh"
 #include "device/global.cuh"

@@ -4,7 +4,7 @@
 // third block; the others repeat it, because a warpgroup's product has 64 rows.
 #pragma once
 
-#include "based/chunk/work.cuh"
+#include "based/chunk/work_tile.cuh"
 #include "based/dispatch.h"
 #include "device/sync.cuh"
 

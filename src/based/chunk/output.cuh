@@ -2,7 +2,7 @@
 // queries, backwards the gradients of the values of keys.
 #pragma once
 
-#include "based/chunk/work.cuh"
+#include "based/chunk/work_tile.cuh"
 #include "based/dispatch.h"
 #include "device/mbarrier.cuh"
 
