@@ -4,9 +4,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "based/chunk/launch.h"
-#include "based/quadratic/launch.h"
-#include "based/recurrent/launch.h"
+#include "based/kernels.h"
+#include "common/arch.h"
 #include "common/strided.h"
 #include "runtime/gpu_call.h"
 #include "runtime/zero_tail.h"

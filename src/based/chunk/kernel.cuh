@@ -22,6 +22,7 @@
 #include "based/chunk/key_gradient.cuh"
 #include "based/chunk/output.cuh"
 #include "based/chunk/state.cuh"
+#include "based/chunk/tuning.h"
 
 namespace longwave::based {
 
@@ -37,42 +38,44 @@ constexpr bool differentiates(Job job) {
 inline constexpr int kRowWarps = kChunk / kFrag;
 inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kWarpgroupThreads;
 
-/// Where warpgroups can trade registers, the forward replay leaves enough for a block of the scan.
-constexpr int launch_registers(Job job) { return kIsSm90<Arch> && job == Job::kOutput ? 160 : 168; }
+template <class Arch>
+constexpr int launch_registers(Job job) {
+  return job == Job::kOutput ? Tuning<Arch>::kForwardRegisters : kFullRegisters;
+}
 
 constexpr UnalignedNamedBarrier chunk_begins() { return {0, kReplayThreads}; }
 constexpr UnalignedNamedBarrier first_arrived() { return {2, 2 * kWarpgroupThreads}; }
 
-template <class T>
+template <class Arch, class T>
 struct ReplayShared {
   Summands<T> chunks[2];
   OwnRows<T> own[kRowWarps];
-  RoundedMoments<T> history;
-  LastColumn<T> last_column;
+  RoundedMoments<Arch, T> history;
+  LastColumn<Arch, T> last_column;
   MBarrier history_ready;
 
   __device__ Summands<T>& chunk(unsigned index) { return chunks[index % 2]; }
 };
 
-template <Job TheJob, class T, bool Backwards>
+template <class Arch, Job TheJob, class T, bool Backwards>
 __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bool has_history,
                                               int warp) {
   constexpr Totals kTotals = TheJob == Job::kOutput   ? Totals::kRounded
                              : differentiates(TheJob) ? Totals::kExact
                                                       : Totals::kNone;
-  auto& shared = shared_memory<ReplayShared<T>>();
+  auto& shared = shared_memory<ReplayShared<Arch, T>>();
   const bool stores_state =
       work.groups_after == 0 && !differentiates(TheJob) && work.summed().last_state.data != nullptr;
   shared.last_column.set(kWarpThreads * warp + lane_index(), 1);
   if (warp == 0 && lane_index() == 0) {
     shared.history_ready.init(kWarpgroupThreads);
   }
-  Moments<T, Backwards>::meet();
+  Moments<Arch, T, Backwards>::meet();
   if (work.chunks > 0) {
     fence_proxy_async(Arch{});
     chunk_begins().arrive();
   }
-  Moments<T, Backwards> moments(warp);
+  Moments<Arch, T, Backwards> moments(warp);
   const int earlier = work.group.index;
   // A first group runs ahead, and so brings the code into L2 for the others.
   if (earlier > 0) {
@@ -114,9 +117,9 @@ __device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bo
 }
 
 /// Starts a row warp's loads for a chunk, if there is such a chunk, as one group.
-template <Job TheJob, class T, bool Backwards>
+template <class Arch, Job TheJob, class T, bool Backwards>
 __device__ __forceinline__ void load_chunk(const Work<T, Backwards>& work, int chunk, int warp) {
-  auto& shared = shared_memory<ReplayShared<T>>();
+  auto& shared = shared_memory<ReplayShared<Arch, T>>();
   if (chunk < work.chunks) {
     OwnRows<T>& own = shared.own[warp];
     const int top = kFrag * warp;
@@ -138,12 +141,12 @@ __device__ __forceinline__ void load_chunk(const Work<T, Backwards>& work, int c
   cp_async_commit();
 }
 
-template <Job TheJob, class T, bool Backwards>
+template <class Arch, Job TheJob, class T, bool Backwards>
 __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool has_history,
                                             int warp) {
-  using Rows =
-      std::conditional_t<differentiates(TheJob), Differentiate<T, Backwards>, Attend<T, Backwards>>;
-  auto& shared = shared_memory<ReplayShared<T>>();
+  using Rows = std::conditional_t<differentiates(TheJob), Differentiate<Arch, T, Backwards>,
+                                  Attend<Arch, T, Backwards>>;
+  auto& shared = shared_memory<ReplayShared<Arch, T>>();
   const auto begin = [&](int chunk) {
     if (chunk < work.chunks) {
       cp_async_wait<0>();
@@ -154,7 +157,7 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
       chunk_begins().arrive_and_wait();
     }
   };
-  load_chunk<TheJob>(work, 0, warp);
+  load_chunk<Arch, TheJob>(work, 0, warp);
   begin(0);
   if (work.chunks > 0 && warp < kWarpgroupWarps) {
     first_arrived().arrive();
@@ -163,7 +166,7 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     Rows rows(work.params, shared.own[warp], shared.chunk(chunk), shared.last_column, kFrag * warp);
     __syncwarp();
-    load_chunk<TheJob>(work, chunk + 1, warp);
+    load_chunk<Arch, TheJob>(work, chunk + 1, warp);
 #pragma unroll 1
     for (int token = 0; token <= kFrag * warp; token += kSpan) {
       rows.add_span(token);
@@ -177,29 +180,30 @@ __device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool
   }
 }
 
-template <class T, Job TheJob>
+template <class Arch, class T, Job TheJob>
 __device__ __forceinline__ void replay_group(const Params& params) {
-  constexpr int kLaunch = launch_registers(TheJob);
-  constexpr int kSpared = 2 * (168 - kLaunch);  // by each warpgroup of rows, for that of M
+  constexpr int kLaunch = launch_registers<Arch>(TheJob);
+  constexpr int kSpared =
+      2 * (kFullRegisters - kLaunch);  // by each warpgroup of rows, for that of M
   const Work<T, runs_backwards(TheJob)> work{params, static_cast<int>(blockIdx.x)};
   if (work.groups_after >= 0) {
     const bool has_history = work.group.index > 0 || work.summed().first_state.data != nullptr;
     if (const int warp = warp_index(); warp < kRowWarps) {
       set_max_registers<kLaunch - kSpared, kLaunch>(Arch{});
-      answer_rows<TheJob>(work, has_history, warp);
+      answer_rows<Arch, TheJob>(work, has_history, warp);
     } else {
       set_max_registers<kLaunch + 2 * kSpared, kLaunch>(Arch{});
-      carry_moments<TheJob>(work, has_history, warp - kRowWarps);
+      carry_moments<Arch, TheJob>(work, has_history, warp - kRowWarps);
     }
   }
   pdl_wait();  // so that this kernel's end implies that one's
 }
 
 template <class Arch, class T>
-__global__ void __maxnreg__(launch_registers(Job::kOutput))
+__global__ void __maxnreg__(launch_registers<Arch>(Job::kOutput))
     replay(const __grid_constant__ Params params) {
-  static_assert(sizeof(ReplayShared<T>) <= Arch::kSharedLimit);
-  replay_group<T, Job::kOutput>(params);
+  static_assert(sizeof(ReplayShared<Arch, T>) <= Arch::kSharedLimit);
+  replay_group<Arch, T, Job::kOutput>(params);
 }
 
 inline constexpr int kGradientJobs = 3;
@@ -210,11 +214,11 @@ __global__ void __launch_bounds__(kReplayThreads, 1)
     replay_gradients(const __grid_constant__ Params params) {
   pdl_launch_dependents();
   if (blockIdx.y == 0) {
-    replay_group<T, Job::kKeyGradient>(params);
+    replay_group<Arch, T, Job::kKeyGradient>(params);
   } else if (blockIdx.y == 1) {
-    replay_group<T, Job::kQueryGradient>(params);
+    replay_group<Arch, T, Job::kQueryGradient>(params);
   } else {
-    replay_group<T, Job::kValueGradient>(params);
+    replay_group<Arch, T, Job::kValueGradient>(params);
   }
 }
 

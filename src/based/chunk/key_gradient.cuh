@@ -13,12 +13,12 @@
 
 namespace longwave::based {
 
-template <class T, bool Backwards>
+template <class Arch, class T, bool Backwards>
 class Differentiate {
  public:
   /// The warp takes the chunk's rows from `top` on.
   __device__ Differentiate(const Params& params, const OwnRows<T>& own, const Summands<T>& chunk,
-                           const LastColumn<T>& /*unused*/, int top)
+                           const LastColumn<Arch, T>& /*unused*/, int top)
       : params_(params), chunk_(chunk), top_(top), x_{load_fragment(own.keys, 0, 0)} {
 #pragma unroll
     for (int j = 0; j < kSliceFrags; ++j) {
@@ -61,7 +61,7 @@ class Differentiate {
   }
 
   /// Adds all tokens before the chunk. Comes after `add_span`.
-  __device__ void add_history(const RoundedMoments<T>& moments, const Phase& published) {
+  __device__ void add_history(const RoundedMoments<Arch, T>& moments, const Phase& published) {
     published.wait();
     const float2 unit = kIsFloat16<T> ? moments.unit : float2{1, 1};
     const RowValues last = last_of_u_ * (kIsFloat16<T> ? unit.y * pow2_inverse(unit.x) : 1);

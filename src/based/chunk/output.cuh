@@ -8,12 +8,12 @@
 
 namespace longwave::based {
 
-template <class T, bool Backwards>
+template <class Arch, class T, bool Backwards>
 class Attend {
  public:
   /// The warp takes the chunk's rows from `top` on.
   __device__ Attend(const Params& params, const OwnRows<T>& own, const Summands<T>& chunk,
-                    const LastColumn<T>& ones, int top)
+                    const LastColumn<Arch, T>& ones, int top)
       : params_(params), chunk_(chunk), ones_(ones), top_(top), x_{load_fragment(own.keys, 0, 0)} {
     if constexpr (kIsFloat16<T>) {
       fit_to_range();
@@ -43,7 +43,7 @@ class Attend {
   }
 
   /// Adds all tokens before the chunk. Comes after `add_span`.
-  __device__ void add_history(const RoundedMoments<T>& moments, const Phase& published) {
+  __device__ void add_history(const RoundedMoments<Arch, T>& moments, const Phase& published) {
     Fragment features[kFeatureFrags];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -139,7 +139,7 @@ class Attend {
 
   const Params& params_;
   const Summands<T>& chunk_;
-  const LastColumn<T>& ones_;
+  const LastColumn<Arch, T>& ones_;
   int top_;
   Fragment x_[1];
   ExtendedAccumulator sums_ = {};

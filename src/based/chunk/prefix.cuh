@@ -13,13 +13,13 @@ inline constexpr int kSummaryStages = 4;
 inline constexpr int kSummaryLoaders = 2 * kWarpThreads;
 inline constexpr int kSummaryThreads = kWarpgroupThreads + kSummaryLoaders;
 
-template <class T>
+template <class Arch, class T>
 struct SummaryShared {
   Summands<T> chunks[kSummaryStages];
-  LastColumn<T> last_column;
+  LastColumn<Arch, T> last_column;
 };
 
-template <class T, bool Backwards>
+template <class Arch, class T, bool Backwards>
 __device__ void summarise_group(const Params& params, int block) {
   const UnalignedNamedBarrier chunk_begins{0, kSummaryThreads};
   const Work<T, Backwards> work{params, block};
@@ -28,7 +28,7 @@ __device__ void summarise_group(const Params& params, int block) {
   }
   // A last group only holds its place for a while; see `launch_prefixes`.
   const int chunks = work.groups_after > 0 ? work.chunks : 1;
-  auto& shared = shared_memory<SummaryShared<T>>();
+  auto& shared = shared_memory<SummaryShared<Arch, T>>();
   if (warp_index() >= kWarpgroupWarps) {
     const int thread = static_cast<int>(threadIdx.x % kSummaryLoaders);
 #pragma unroll 1
@@ -51,7 +51,7 @@ __device__ void summarise_group(const Params& params, int block) {
   }
 
   shared.last_column.set(static_cast<int>(threadIdx.x), 1);
-  Moments<T, Backwards> moments(warp_index());
+  Moments<Arch, T, Backwards> moments(warp_index());
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     chunk_begins.arrive_and_wait();
@@ -67,14 +67,14 @@ __device__ void summarise_group(const Params& params, int block) {
 template <class Arch, class T>
 __global__ void __launch_bounds__(kSummaryThreads, 2)
     summarise(const __grid_constant__ Params params) {
-  static_assert(sizeof(SummaryShared<T>) <= Arch::kSharedLimit);
+  static_assert(sizeof(SummaryShared<Arch, T>) <= Arch::kSharedLimit);
   // In this order, a replay that has started may read the tokens' factors.
   pdl_wait();
   pdl_launch_dependents();
   if (blockIdx.y == 0) {
-    summarise_group<T, false>(params, static_cast<int>(blockIdx.x));
+    summarise_group<Arch, T, false>(params, static_cast<int>(blockIdx.x));
   } else {
-    summarise_group<T, true>(params, static_cast<int>(blockIdx.x));
+    summarise_group<Arch, T, true>(params, static_cast<int>(blockIdx.x));
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include "based/chunk/features.cuh"
 #include "based/plan.h"
-#include "device/products.cuh"
+#include "device/gemm.cuh"
 
 namespace longwave::based {
 
@@ -52,7 +52,7 @@ struct Summands {
 };
 
 /// The last of a chunk's extended values: ones, or backwards the offsets.
-template <class T>
+template <class Arch, class T>
 using LastColumn = ExtraColumn<Arch, T, kChunk>;
 
 /// The 16 rows that a warp answers.
@@ -63,7 +63,7 @@ struct OwnRows {
 };
 
 /// The moments of all earlier tokens, times their coefficients, rounded for the tensor cores.
-template <class T>
+template <class Arch, class T>
 struct RoundedMoments {
   Tile<T, kFeatures, kSlice> values;
   ExtraColumn<Arch, T, kFeatures> rounded_totals;  ///< for outputs

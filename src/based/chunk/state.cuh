@@ -4,6 +4,7 @@
 // third block; the others repeat it, because a warpgroup's product has 64 rows.
 #pragma once
 
+#include "based/chunk/tuning.h"
 #include "based/chunk/work_tile.cuh"
 #include "based/dispatch.h"
 #include "device/sync.cuh"
@@ -13,7 +14,7 @@ namespace longwave::based {
 /// What a replay needs of the moments' last column.
 enum class Totals : std::uint8_t { kNone, kRounded, kExact };
 
-template <class T, bool Backwards>
+template <class Arch, class T, bool Backwards>
 class Moments {
  public:
   __device__ explicit Moments(int warp) : warp_(warp) {}
@@ -79,7 +80,8 @@ class Moments {
   }
 
   /// Forwards, `last_column` holds ones. Backwards, this fills it.
-  __device__ __forceinline__ void absorb(const Summands<T>& chunk, LastColumn<T>& last_column) {
+  __device__ __forceinline__ void absorb(const Summands<T>& chunk,
+                                         LastColumn<Arch, T>& last_column) {
     float one = 1;
     float weight_unit = 1;
     float offset_unit = 1;
@@ -118,7 +120,7 @@ class Moments {
   }
 
   template <Totals Wanted>
-  __device__ void publish(RoundedMoments<T>& rounded, float scale) {
+  __device__ void publish(RoundedMoments<Arch, T>& rounded, float scale) {
     float2 fitted{1, 1};
     if constexpr (kIsFloat16<T>) {
       fitted = fit_to_range(rounded, scale);
@@ -146,7 +148,7 @@ class Moments {
 
  private:
   static constexpr int kBlocks = 3;
-  static constexpr int kUnrolled = kIsSm90<Arch> ? 2 : 1;
+  static constexpr int kUnrolled = Tuning<Arch>::kStateUpdateUnroll;
 
   __device__ static float largest(const float (&x)[kChunk]) {
     return warp_max(largest_of_four(x + 4 * lane_index()));
@@ -204,7 +206,7 @@ class Moments {
   }
 
   /// The factors that bring the values' sums and the totals into the range of fp16.
-  __device__ float2 fit_to_range(RoundedMoments<T>& rounded, float scale) {
+  __device__ float2 fit_to_range(RoundedMoments<Arch, T>& rounded, float scale) {
     float2 mine{0, 0};
     for_each_block([&](const ExtendedAccumulator& sums, int block) {
       const RowValues factors = coefficients(block, scale);

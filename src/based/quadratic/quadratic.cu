@@ -12,9 +12,9 @@
 #include <type_traits>
 
 #include "based/dispatch.h"
+#include "based/kernels.h"
 #include "based/passes.cuh"
 #include "based/quadratic/inter_group.cuh"
-#include "based/quadratic/launch.h"
 #include "based/quadratic/prefix.cuh"
 #include "device/cp_async.cuh"
 #include "device/global.cuh"

@@ -8,8 +8,8 @@
 #include <cstdint>
 
 #include "based/dispatch.h"
+#include "based/kernels.h"
 #include "based/passes.cuh"
-#include "based/recurrent/launch.h"
 #include "based/recurrent/staging.cuh"
 #include "based/states.cuh"
 #include "common/alignment.h"

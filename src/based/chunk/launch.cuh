@@ -1,26 +1,28 @@
+// The host side of the chunk kernels: parameters, workspace and launches.
+#pragma once
+
 #include <optional>
 
 #include "based/chunk/elementwise.cuh"
 #include "based/chunk/kernel.cuh"
-#include "based/chunk/launch.h"
 #include "based/chunk/prefix.cuh"
+#include "based/kernels.h"
 #include "common/alignment.h"
 #include "runtime/gpu_call.h"
 
 namespace longwave::based {
-namespace {
 
 static_assert(kLargestScanKeyDim == kKeyDim);
 
-constexpr std::int64_t kSummaryBytes = sizeof(ParkedMoments);
-constexpr std::int64_t kSpareBytes = 4096;  ///< for alignment
+inline constexpr std::int64_t kSummaryBytes = sizeof(ParkedMoments);
+inline constexpr std::int64_t kSpareBytes = 4096;  ///< for alignment
 
 template <class Void>
 BasicStrided<Void> strided(const std::optional<BasicTensorView<Void>>& view) {
   return BasicStrided<Void>(view.value_or(BasicTensorView<Void>{}));
 }
 
-MutableStrided last_column(const std::optional<MutableTensorView>& states) {
+inline MutableStrided last_column(const std::optional<MutableTensorView>& states) {
   MutableStrided column = strided(states);
   if (states) {
     column.data = column.at<float>(0) + states->shape[3] - 1;
@@ -55,7 +57,7 @@ Params plan(const Args& args, const Passes& passes, std::int64_t other_bytes, Gp
 }
 
 /// Launches what comes before a replay, if there are groups to sum over.
-template <class T>
+template <class Arch, class T>
 void launch_prefixes(const Params& params, bool pdl, GpuCall& call) {
   const SummedGroups& groups = params.groups;
   if (groups.summaries() > 0) {
@@ -69,7 +71,7 @@ void launch_prefixes(const Params& params, bool pdl, GpuCall& call) {
     call.launch(summarise<Arch, T>,
                 {.grid = dim3(numbers * params.scans(), params.direction_count),
                  .threads = kSummaryThreads,
-                 .shared_bytes = sizeof(SummaryShared<T>),
+                 .shared_bytes = sizeof(SummaryShared<Arch, T>),
                  .pdl = pdl},
                 params);
   }
@@ -83,10 +85,8 @@ void launch_prefixes(const Params& params, bool pdl, GpuCall& call) {
   }
 }
 
-}  // namespace
-
-template <>
-void launch_scan<Arch>(const BasedArgs& args, GpuCall& call) {
+template <class Arch>
+void launch_scan(const BasedArgs& args, GpuCall& call) {
   Params params = plan(args, {.summaries = 1, .replays = 1}, 0, call);
   params.directions[0].last_state = strided(args.final_state);
   params.directions[0].last_totals = last_column(args.final_state);
@@ -94,18 +94,18 @@ void launch_scan<Arch>(const BasedArgs& args, GpuCall& call) {
   params.denominators = strided(args.denominators);
   params.use_norm = args.use_norm;
   with_element_type(args.v.dtype, [&]<class T> {
-    launch_prefixes<T>(params, false, call);
+    launch_prefixes<Arch, T>(params, false, call);
     call.launch(replay<Arch, T>,
                 {.grid = dim3(params.groups.numbers() * params.scans()),
                  .threads = kReplayThreads,
-                 .shared_bytes = sizeof(ReplayShared<T>),
+                 .shared_bytes = sizeof(ReplayShared<Arch, T>),
                  .pdl = params.groups.summaries() > 0},
                 params);
   });
 }
 
-template <>
-void launch_scan<Arch>(const BasedBackwardArgs& args, GpuCall& call) {
+template <class Arch>
+void launch_scan(const BasedBackwardArgs& args, GpuCall& call) {
   PaddedLayout parts(args.q);
   if (const std::int64_t slices = ceil_div(args.v.shape[3], kSlice); slices > 1) {
     parts.view.shape[2] *= slices;
@@ -138,11 +138,11 @@ void launch_scan<Arch>(const BasedBackwardArgs& args, GpuCall& call) {
     call.launch(find_token_factors<Arch, T>,
                 {.grid = tokenwise_blocks, .threads = kTokenwiseThreads},
                 ForwardResults{params, Strided(args.o), strided(args.denominators)});
-    launch_prefixes<T>(params, true, call);
+    launch_prefixes<Arch, T>(params, true, call);
     call.launch(replay_gradients<Arch, T>,
                 {.grid = dim3(params.groups.numbers() * params.scans(), kGradientJobs),
                  .threads = kReplayThreads,
-                 .shared_bytes = sizeof(ReplayShared<T>),
+                 .shared_bytes = sizeof(ReplayShared<Arch, T>),
                  .pdl = true},
                 params);
     if (params.slices > 1) {
