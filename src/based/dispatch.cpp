@@ -13,20 +13,20 @@
 namespace longwave::based {
 namespace {
 
-enum class Form : std::uint8_t { kScan, kQuadratic, kRecurrent };
+enum class Form : std::uint8_t { kChunk, kQuadratic, kRecurrent };
 
 /// The scan divides a state's gradient by scale^2.
-constexpr float kSmallestScanScale = 0x1p-10F;
+constexpr float kMinChunkScale = 0x1p-10F;
 
 /// The scan gives a multiprocessor to each 64 values of a chunk, however few its tokens. So such
 /// sequences do better in the quadratic kernel's small blocks, unless there are states to sum.
 bool are_many_and_short(const TensorView& v, const GpuCall& call) {
   const auto [batch, length, heads, value_dim, unused] = v.shape;
-  const std::int64_t scans = batch * heads * ceil_div(value_dim, 64);
-  return length <= 64 && scans > call.device().multiprocessors;
+  const std::int64_t head_slices = batch * heads * ceil_div(value_dim, 64);
+  return length <= 64 && head_slices > call.device().multiprocessors;
 }
 
-Form choose_form(const TensorView& k, bool scan_serves) {
+Form choose_form(const TensorView& k, bool prefer_chunk) {
   const auto [batch, length, heads, key_dim, unused] = k.shape;
   if (key_dim > kBasedMaxStateKeyDim) {
     return Form::kQuadratic;
@@ -34,12 +34,12 @@ Form choose_form(const TensorView& k, bool scan_serves) {
   if (k.dtype == DType::kFloat32 || length == 0) {
     return Form::kRecurrent;
   }
-  return key_dim <= kLargestScanKeyDim && scan_serves ? Form::kScan : Form::kQuadratic;
+  return key_dim <= kMaxChunkKeyDim && prefer_chunk ? Form::kChunk : Form::kQuadratic;
 }
 
 template <class Args>
-void launch_scan_for_device(const Args& args, GpuCall& call) {
-  with_arch(call.device().use_sm90, [&]<class Arch> { launch_scan<Arch>(args, call); });
+void launch_chunk_for_device(const Args& args, GpuCall& call) {
+  with_arch(call.device().use_sm90, [&]<class Arch> { launch_chunk<Arch>(args, call); });
 }
 
 /// Rows of V + 1 floats are seldom aligned, and need not be: only dense.
@@ -58,8 +58,8 @@ void forward(BasedArgs args, GpuCall& call) {
   if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
     const bool has_states = args.initial_state || args.final_state;
     switch (choose_form(args.k, has_states || !are_many_and_short(args.v, call))) {
-      case Form::kScan:
-        launch_scan_for_device(args, call);
+      case Form::kChunk:
+        launch_chunk_for_device(args, call);
         break;
       case Form::kQuadratic:
         launch_quadratic(args, call);
@@ -80,12 +80,11 @@ void backward(BasedBackwardArgs args, GpuCall& call) {
   make_dense(args.d_initial_state, call);
 
   if (!args.cu_seqlens || args.cu_seqlens->shape[0] > 1) {
-    const bool scale_vanishes =
-        args.d_final_state && std::abs(args.scale.value()) < kSmallestScanScale;
+    const bool scale_vanishes = args.d_final_state && std::abs(args.scale.value()) < kMinChunkScale;
     const bool has_states = args.initial_state || args.d_final_state || args.d_initial_state;
     switch (choose_form(args.k, has_states ? !scale_vanishes : !are_many_and_short(args.v, call))) {
-      case Form::kScan:
-        launch_scan_for_device(args, call);
+      case Form::kChunk:
+        launch_chunk_for_device(args, call);
         break;
       case Form::kQuadratic:
         launch_quadratic(args, call);

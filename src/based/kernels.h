@@ -11,14 +11,14 @@ class GpuCall;
 
 namespace longwave::based {
 
-inline constexpr int kLargestScanKeyDim = 16;
+inline constexpr int kMaxChunkKeyDim = 16;
 
 /// The chunkwise-parallel form, for `Arch` of Sm80 or Sm90. Both take aligned 16-bit tensors with
 /// at least one token, and states whose last axis is dense.
 template <class Arch>
-void launch_scan(const BasedArgs& args, GpuCall& call);
+void launch_chunk(const BasedArgs& args, GpuCall& call);
 template <class Arch>
-void launch_scan(const BasedBackwardArgs& args, GpuCall& call);
+void launch_chunk(const BasedBackwardArgs& args, GpuCall& call);
 
 /// The quadratic form, for K up to 128. With 16-bit tensors and K up to 32 it is quadratic only
 /// within a group of tokens: time is then linear in T, and there may be states. T is at least 1,

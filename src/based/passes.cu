@@ -54,8 +54,8 @@ Strided launch_query_factors(const BasedBackwardArgs& args, GpuCall& call) {
 
 template <class Args>
 Pass pass_for_queries(const Args& args, const MutableTensorView& result) {
-  return {.own = {.keys = Channels(args.q), .scale = args.scale.value()},
-          .other = {.keys = Channels(args.k), .values = Channels(args.v)},
+  return {.target = {.keys = Channels(args.q), .scale = args.scale.value()},
+          .source = {.keys = Channels(args.k), .values = Channels(args.v)},
           .result = Channels(result),
           .sequences = Sequences(args.v, args.cu_seqlens),
           .heads = static_cast<int>(args.v.shape[2]),
@@ -65,8 +65,8 @@ Pass pass_for_queries(const Args& args, const MutableTensorView& result) {
 
 Pass pass_for_keys(Pass for_queries, const MutableTensorView& result) {
   Pass pass = for_queries;
-  pass.own = for_queries.other;
-  pass.other = for_queries.own;
+  pass.target = for_queries.source;
+  pass.source = for_queries.target;
   pass.for_keys = true;
   pass.result = Channels(result);
   return pass;
@@ -85,10 +85,10 @@ Pass output_pass(const BasedArgs& args) {
 
 GradientPasses prepare_gradient_passes(const BasedBackwardArgs& args, GpuCall& call) {
   Pass d_q = pass_for_queries(args, args.d_q);
-  d_q.own.values = Channels(args.d_o);
-  d_q.own.common = {.gain = 1, .last = 0};
+  d_q.target.values = Channels(args.d_o);
+  d_q.target.common = {.gain = 1, .last = 0};
   if (args.denominators) {
-    d_q.own.by_token = launch_query_factors(args, call);
+    d_q.target.by_token = launch_query_factors(args, call);
   }
   return {d_q, pass_for_keys(d_q, args.d_k), pass_for_keys(d_q, args.d_v)};
 }

@@ -45,7 +45,7 @@ struct Side {
 };
 
 struct Pass {
-  Side own, other;
+  Side target, source;
   bool for_keys = false;  ///< a token meets those from itself on, not those up to itself
   Channels<void> result;
   bool divides = false;  ///< a value pass divides by its last column
@@ -72,7 +72,7 @@ struct GradientPasses {
 GradientPasses prepare_gradient_passes(const BasedBackwardArgs& args, GpuCall& call);
 
 /// One of the groups of `size` tokens into which the sequences are cut.
-struct Stretch {
+struct TokenRange {
   int sequence;
   Span span;
   int top;  ///< within the sequence
@@ -81,13 +81,13 @@ struct Stretch {
     return Groups{sequences, size}.numbers();
   }
 
-  __device__ static Stretch in_slot(const Sequences& sequences, int size, int slot) {
+  __device__ static TokenRange in_slot(const Sequences& sequences, int size, int slot) {
     const Group group = Groups{sequences, size}[slot];
     return {group.sequence, sequences[group.sequence], group.index * size};
   }
 
   /// Whether its slot holds no tokens.
-  [[nodiscard]] __device__ bool spare() const { return top >= span.length; }
+  [[nodiscard]] __device__ bool empty() const { return top >= span.length; }
 };
 
 /// The grid of a kernel that gives a warp to each token of each head.

@@ -21,36 +21,39 @@ constexpr std::int64_t workspace_limit(const TensorView& k, const TensorView& v)
 
 /// What a launch does for each group of each independent scan.
 struct Passes {
-  int summaries;
-  int replays;
+  int directions;
+  int jobs;
 };
 
-/// The tokens of a group with which `scans` independent scans end soonest, at a block a
+/// The tokens of a group with which `head_slices` independent scans end soonest, at a block a
 /// multiprocessor. It depends on sizes alone, so sums keep their order. There are at most
-/// `most_summaries` summaries.
-constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const Passes& passes,
-                                  int multiprocessors, std::int64_t most_summaries) {
+/// `max_partial_states` summaries.
+constexpr int choose_group_tokens(std::int64_t head_slices, std::int64_t length,
+                                  const Passes& passes, int multiprocessors,
+                                  std::int64_t max_partial_states) {
   // In thirds of the time that a chunk's replay takes.
-  constexpr int kReplay = 3;
-  constexpr int kSummary = 1;
-  constexpr int kStart = 5;
+  constexpr int kMainChunk = 3;
+  constexpr int kPartialStateChunk = 1;
+  constexpr int kPrologue = 5;
   constexpr int kExtraKernels = 4;
 
   const std::int64_t chunks = ceil_div(length, kChunk);
   const auto time = [&](std::int64_t size) {
     const std::int64_t count = ceil_div(chunks, size);
     const auto pass = [&](std::int64_t groups, std::int64_t cost) {
-      return ceil_div(scans * groups, multiprocessors) * (kStart + cost * size);
+      return ceil_div(head_slices * groups, multiprocessors) * (kPrologue + cost * size);
     };
-    return pass(passes.replays * count, kReplay) + pass(passes.summaries * (count - 1), kSummary) +
+    return pass(passes.jobs * count, kMainChunk) +
+           pass(passes.directions * (count - 1), kPartialStateChunk) +
            (count > 1 ? kExtraKernels : 0);
   };
   std::int64_t best = chunks;
   std::int64_t best_time = time(best);
   // Past a few waves, smaller groups only add summaries.
   constexpr int kMostWaves = 4;
-  const std::int64_t most = std::min({chunks, 1 + most_summaries / (scans * passes.summaries),
-                                      1 + kMostWaves * multiprocessors / scans});
+  const std::int64_t most =
+      std::min({chunks, 1 + max_partial_states / (head_slices * passes.directions),
+                1 + kMostWaves * multiprocessors / head_slices});
   for (std::int64_t count = 2; count <= most;) {
     const std::int64_t size = ceil_div(chunks, count);
     if (const std::int64_t needed = time(size); needed < best_time) {
@@ -63,15 +66,15 @@ constexpr int choose_group_tokens(std::int64_t scans, std::int64_t length, const
 }
 
 /// Groups with the moments of each.
-struct SummedGroups : Groups {
+struct ScanGroups : Groups {
   /// Up to four groups read all the summaries before theirs sooner than a kernel could scan them.
   [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 4; }
 
   /// Every group but a sequence's last has a summary.
-  [[nodiscard]] constexpr int summaries() const {
+  [[nodiscard]] constexpr int partial_states() const {
     return (sequences.packed() ? 1 : sequences.count) * (count(sequences.tokens) - 1);
   }
-  [[nodiscard]] constexpr int first_summary(const Span& span) const {
+  [[nodiscard]] constexpr int first_partial_state(const Span& span) const {
     return span.batch * (count(sequences.tokens) - 1) + span.first / tokens;
   }
 };

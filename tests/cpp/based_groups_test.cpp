@@ -13,9 +13,9 @@ namespace longwave::based {
 namespace {
 
 /// Every group has one number, and every group but a sequence's last has a summary of its own.
-void expect_numbered_once(const SummedGroups& groups) {
+void expect_numbered_once(const ScanGroups& groups) {
   std::set<std::pair<int, int>> found;
-  std::vector<int> summaries(groups.summaries());
+  std::vector<int> partial_states(groups.partial_states());
   for (int number = 0; number < groups.numbers(); ++number) {
     const Group group = groups[number];
     const Span span = groups.sequences[group.sequence];
@@ -24,7 +24,7 @@ void expect_numbered_once(const SummedGroups& groups) {
       ASSERT_EQ(groups.first_number(group.sequence) + group.index * groups.number_step(), number);
     }
     if (group.index < groups.count(span.length) - 1) {
-      ASSERT_EQ(++summaries.at(groups.first_summary(span) + group.index), 1);
+      ASSERT_EQ(++partial_states.at(groups.first_partial_state(span) + group.index), 1);
     }
   }
   std::size_t wanted = 0;
@@ -41,7 +41,7 @@ TEST(BasedGroups, OfDenseRowsAreNumberedOnce) {
   }
 }
 
-TEST(BasedGroups, OfPackedSequencesAreNumberedOnce) {
+TEST(BasedGroups, OfVarlenSequencesAreNumberedOnce) {
   std::mt19937 random(11);  // NOLINT(*-seed, cert-*)
   const auto v = TensorView::dense(nullptr, DType::kBFloat16, kCpu, {1, 40});
   for (int trial = 0; trial < 2000; ++trial) {
@@ -61,11 +61,11 @@ TEST(BasedGroups, FillTheGpuOnceAndNoMore) {
   EXPECT_EQ(choose_group_tokens(256, 4096, {1, 1}, 132, 341), 4096);
 }
 
-TEST(BasedGroups, KeepTheirSummariesWithinTheLimitAtAnyLength) {
+TEST(BasedGroups, KeepTheirPartialStatesWithinTheLimitAtAnyLength) {
   for (std::int64_t length = 1; length < 1'000'000'000; length *= 9) {
-    for (const int scans : {1, 12, 100, 1000}) {
-      const int tokens = choose_group_tokens(scans, length, {2, 3}, 132, 682);
-      EXPECT_LE((ceil_div(length, tokens) - 1) * scans * 2, 682);
+    for (const int head_slices : {1, 12, 100, 1000}) {
+      const int tokens = choose_group_tokens(head_slices, length, {2, 3}, 132, 682);
+      EXPECT_LE((ceil_div(length, tokens) - 1) * head_slices * 2, 682);
     }
   }
 }

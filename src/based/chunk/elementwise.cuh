@@ -33,7 +33,7 @@ struct ForwardResults {
 /// Writes what TokenFactors holds.
 template <class Arch, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads)
-    find_token_factors(const __grid_constant__ ForwardResults results) {
+    backward_preprocess(const __grid_constant__ ForwardResults results) {
   const Params& params = results.params;
   pdl_launch_dependents();
   const auto at = TokenHead::of(params);
@@ -66,7 +66,7 @@ struct KeyGradients {
 /// Sums d_q and d_k over the slices of the values. The grid is (tokens and heads, 2).
 template <class Arch, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads, 4)
-    sum_key_parts(const __grid_constant__ KeyGradients gradients) {
+    reduce_key_gradients(const __grid_constant__ KeyGradients gradients) {
   const Params& params = gradients.params;
   const auto at = TokenHead::of(params);
   const int column = 2 * at.lane;
@@ -75,10 +75,11 @@ __global__ void __launch_bounds__(kTokenwiseThreads, 4)
     return;
   }
   float2 sum{0, 0};
-  for (int scan = at.head * params.slices; scan < (at.head + 1) * params.slices; ++scan) {
-    const T* row = params.keys_out[blockIdx.y].template at<T>(at.batch, at.token, scan);
-    const float2 part = unpack<T>(*reinterpret_cast<const Pair*>(row + column));
-    sum = {sum.x + part.x, sum.y + part.y};
+  for (int head_slice = at.head * params.slices; head_slice < (at.head + 1) * params.slices;
+       ++head_slice) {
+    const T* row = params.keys_out[blockIdx.y].template at<T>(at.batch, at.token, head_slice);
+    const float2 partial = unpack<T>(*reinterpret_cast<const Pair*>(row + column));
+    sum = {sum.x + partial.x, sum.y + partial.y};
   }
   T* result = gradients.sums[blockIdx.y].template at<T>(at.batch, at.token, at.head);
   if (column + 1 < params.key_dim) {
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kTokenwiseThreads, 4)
 }
 
 struct TotalGradients {
-  MutableStrided parts;
+  MutableStrided partials;
   MutableStrided sums;
   int slices;
 };
@@ -97,10 +98,10 @@ struct TotalGradients {
 /// Sums the last column of the initial states' gradients over the slices. The grid is (sequences,
 /// heads), and a thread takes a row.
 template <class Arch>
-__global__ void sum_total_parts(const TotalGradients totals) {
+__global__ void reduce_total_gradients(const TotalGradients totals) {
   float sum = 0;
   for (int slice = 0; slice < totals.slices; ++slice) {
-    sum += *totals.parts.at<float>(blockIdx.x, blockIdx.y * totals.slices + slice, threadIdx.x);
+    sum += *totals.partials.at<float>(blockIdx.x, blockIdx.y * totals.slices + slice, threadIdx.x);
   }
   *totals.sums.at<float>(blockIdx.x, blockIdx.y, threadIdx.x) = sum;
 }

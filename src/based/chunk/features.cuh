@@ -40,8 +40,8 @@ struct Dimensions {
 };
 
 /// Of the lane's upper or lower row in a block whose columns are dimensions.
-__device__ inline Dimensions row_dimensions(const Fragment& block, int row) {
-  return {block.pairs[row], block.pairs[row + 2]};
+__device__ inline Dimensions row_dimensions(const Fragment& frag, int row) {
+  return {frag.pairs[row], frag.pairs[row + 2]};
 }
 
 /// A vector with its 1.
@@ -75,9 +75,9 @@ __device__ inline Features features_of(const Homogeneous& x, const Homogeneous& 
 }
 
 /// The two elements of (1, x) whose product is feature `i` of a block, the lower index first.
-__device__ inline int2 factors_of(int block, int i) {
-  const int shift = block / 2;
-  const bool far = block % 2 == 1;
+__device__ inline int2 factors_of(int frag, int i) {
+  const int shift = frag / 2;
+  const bool far = frag % 2 == 1;
   if (far && shift == kShifts - 1) {
     return {0, 1 + i};
   }
@@ -89,9 +89,9 @@ __device__ inline int2 factors_of(int block, int i) {
 }
 
 /// The coefficients of a block's features i and i + 8 in 1 + s + s^2 / 2.
-__device__ inline RowValues coefficients(int block, float scale) {
-  const int shift = block / 2;
-  const bool far = block % 2 == 1;
+__device__ inline RowValues coefficients(int frag, float scale) {
+  const int shift = frag / 2;
+  const bool far = frag % 2 == 1;
   const float square = scale * scale;
   if (shift == 0) {
     return far ? RowValues{square, 1.0F / 8} : RowValues{square / 2, square / 2};
@@ -100,7 +100,7 @@ __device__ inline RowValues coefficients(int block, float scale) {
 }
 
 /// The `one` of fp16 vectors whose largest element has this magnitude.
-__device__ inline float fit_vector(float magnitude) { return pow2_scale<6>(fmaxf(magnitude, 1)); }
+__device__ inline float vector_scale(float magnitude) { return pow2_scale<6>(fmaxf(magnitude, 1)); }
 
 __device__ inline Pair larger_magnitudes(Pair a, Pair b) {
   return as_pair(__hmax2(__habs2(as_vector<Float16>(a)), __habs2(as_vector<Float16>(b))));

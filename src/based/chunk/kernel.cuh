@@ -31,107 +31,109 @@ enum class Job : std::uint8_t { kOutput, kValueGradient, kKeyGradient, kQueryGra
 constexpr bool runs_backwards(Job job) {
   return job == Job::kValueGradient || job == Job::kKeyGradient;
 }
-constexpr bool differentiates(Job job) {
+constexpr bool is_key_gradient(Job job) {
   return job == Job::kKeyGradient || job == Job::kQueryGradient;
 }
 
-inline constexpr int kRowWarps = kChunk / kFrag;
-inline constexpr int kReplayThreads = kRowWarps * kWarpThreads + kWarpgroupThreads;
+inline constexpr int kConsumerWarps = kChunk / kFrag;
+inline constexpr int kMainThreads = kConsumerWarps * kWarpThreads + kWarpgroupThreads;
 
 template <class Arch>
 constexpr int launch_registers(Job job) {
   return job == Job::kOutput ? Tuning<Arch>::kForwardRegisters : kFullRegisters;
 }
 
-constexpr UnalignedNamedBarrier chunk_begins() { return {0, kReplayThreads}; }
-constexpr UnalignedNamedBarrier first_arrived() { return {2, 2 * kWarpgroupThreads}; }
+constexpr UnalignedNamedBarrier chunk_loaded() { return {0, kMainThreads}; }
+constexpr UnalignedNamedBarrier first_chunk_loaded() { return {2, 2 * kWarpgroupThreads}; }
 
 template <class Arch, class T>
-struct ReplayShared {
-  Summands<T> chunks[2];
-  OwnRows<T> own[kRowWarps];
-  RoundedMoments<Arch, T> history;
+struct MainSharedStorage {
+  ChunkStage<T> chunks[2];
+  RowTiles<T> row_tiles[kConsumerWarps];
+  StateOperand<Arch, T> state;
   LastColumn<Arch, T> last_column;
-  MBarrier history_ready;
+  MBarrier state_ready;
 
-  __device__ Summands<T>& chunk(unsigned index) { return chunks[index % 2]; }
+  __device__ ChunkStage<T>& chunk(unsigned index) { return chunks[index % 2]; }
 };
 
 template <class Arch, Job TheJob, class T, bool Backwards>
-__device__ __forceinline__ void carry_moments(const Work<T, Backwards>& work, bool has_history,
-                                              int warp) {
-  constexpr Totals kTotals = TheJob == Job::kOutput   ? Totals::kRounded
-                             : differentiates(TheJob) ? Totals::kExact
-                                                      : Totals::kNone;
-  auto& shared = shared_memory<ReplayShared<Arch, T>>();
-  const bool stores_state =
-      work.groups_after == 0 && !differentiates(TheJob) && work.summed().last_state.data != nullptr;
+__device__ __forceinline__ void state_mainloop(const WorkTile<T, Backwards>& work, bool has_prefix,
+                                               int warp) {
+  constexpr Totals kTotals = TheJob == Job::kOutput    ? Totals::kRounded
+                             : is_key_gradient(TheJob) ? Totals::kExact
+                                                       : Totals::kNone;
+  auto& shared = shared_memory<MainSharedStorage<Arch, T>>();
+  const bool stores_state = work.groups_after == 0 && !is_key_gradient(TheJob) &&
+                            work.source().final_state.data != nullptr;
   shared.last_column.set(kWarpThreads * warp + lane_index(), 1);
   if (warp == 0 && lane_index() == 0) {
-    shared.history_ready.init(kWarpgroupThreads);
+    shared.state_ready.init(kWarpgroupThreads);
   }
-  Moments<Arch, T, Backwards>::meet();
+  StateAccumulator<Arch, T, Backwards>::sync_warpgroup();
   if (work.chunks > 0) {
     fence_proxy_async(Arch{});
-    chunk_begins().arrive();
+    chunk_loaded().arrive();
   }
-  Moments<Arch, T, Backwards> moments(warp);
+  StateAccumulator<Arch, T, Backwards> state(warp);
   const int earlier = work.group.index;
   // A first group runs ahead, and so brings the code into L2 for the others.
   if (earlier > 0) {
     const int unscanned = work.params.groups.need_scan() ? 0 : earlier - 1;
-    const ParkedMoments& latest = work.summary(earlier - 1);
+    const PartialState& latest = work.partial_state(earlier - 1);
     pdl_wait();
-    moments.template load<Acc::kZeroInit>(latest);
+    state.template load<Acc::kZeroInit>(latest);
 #pragma unroll 1
     for (int i = 0; i < unscanned; ++i) {
-      moments.template load<Acc::kAdd>(work.summary(i));
+      state.template load<Acc::kAdd>(work.partial_state(i));
     }
   }
-  if (work.summed().first_state.data != nullptr) {
-    moments.add_first_state(work);
+  if (work.source().initial_state.data != nullptr) {
+    state.add_initial_state(work);
   }
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     const bool is_last = chunk + 1 == work.chunks;
-    if (chunk > 0 || has_history) {
-      moments.template publish<kTotals>(shared.history, work.params.scale);
+    if (chunk > 0 || has_prefix) {
+      state.template store_operand<kTotals>(shared.state, work.params.scale);
     }
     fence_proxy_async(Arch{});
-    if (chunk > 0 || has_history) {
-      shared.history_ready.arrive();
+    if (chunk > 0 || has_prefix) {
+      shared.state_ready.arrive();
     }
     if (chunk == 0) {
-      first_arrived().arrive_and_wait();
+      first_chunk_loaded().arrive_and_wait();
     }
     if (!is_last || stores_state) {
-      moments.absorb(shared.chunk(chunk), shared.last_column);
+      state.update(shared.chunk(chunk), shared.last_column);
     }
     if (!is_last) {
-      chunk_begins().arrive_and_wait();
+      chunk_loaded().arrive_and_wait();
     }
   }
   if (stores_state) {
-    moments.store_last_state(work);
+    state.store_final_state(work);
   }
 }
 
 /// Starts a row warp's loads for a chunk, if there is such a chunk, as one group.
 template <class Arch, Job TheJob, class T, bool Backwards>
-__device__ __forceinline__ void load_chunk(const Work<T, Backwards>& work, int chunk, int warp) {
-  auto& shared = shared_memory<ReplayShared<Arch, T>>();
+__device__ __forceinline__ void producer_load(const WorkTile<T, Backwards>& work, int chunk,
+                                              int warp) {
+  auto& shared = shared_memory<MainSharedStorage<Arch, T>>();
   if (chunk < work.chunks) {
-    OwnRows<T>& own = shared.own[warp];
+    RowTiles<T>& row_tiles = shared.row_tiles[warp];
     const int top = kFrag * warp;
-    work.template load<kWarpThreads>(own.keys, work.other().keys, chunk, top, lane_index());
-    if constexpr (differentiates(TheJob)) {
-      work.template load<kWarpThreads>(own.values, work.other().values, chunk, top, lane_index());
+    work.template load<kWarpThreads>(row_tiles.keys, work.target().keys, chunk, top, lane_index());
+    if constexpr (is_key_gradient(TheJob)) {
+      work.template load<kWarpThreads>(row_tiles.values, work.target().values, chunk, top,
+                                       lane_index());
     }
     if (warp < kWarpgroupWarps) {
       const int thread = static_cast<int>(threadIdx.x);
       work.template load<kWarpgroupThreads>(shared.chunk(chunk), chunk, thread);
       if constexpr (TheJob != Job::kOutput) {
-        if (chunk == 0 && work.params.groups.summaries() == 0) {
+        if (chunk == 0 && work.params.groups.partial_states() == 0) {
           pdl_wait();
         }
         work.template load<kWarpgroupThreads>(shared.chunk(chunk).factors, chunk, thread);
@@ -142,58 +144,60 @@ __device__ __forceinline__ void load_chunk(const Work<T, Backwards>& work, int c
 }
 
 template <class Arch, Job TheJob, class T, bool Backwards>
-__device__ __forceinline__ void answer_rows(const Work<T, Backwards>& work, bool has_history,
-                                            int warp) {
-  using Rows = std::conditional_t<differentiates(TheJob), Differentiate<Arch, T, Backwards>,
-                                  Attend<Arch, T, Backwards>>;
-  auto& shared = shared_memory<ReplayShared<Arch, T>>();
-  const auto begin = [&](int chunk) {
+__device__ __forceinline__ void consumer_mainloop(const WorkTile<T, Backwards>& work,
+                                                  bool has_prefix, int warp) {
+  using Consumer = std::conditional_t<is_key_gradient(TheJob), KeyGradientTile<Arch, T, Backwards>,
+                                      OutputTile<Arch, T, Backwards>>;
+  auto& shared = shared_memory<MainSharedStorage<Arch, T>>();
+  const auto wait_for_chunk = [&](int chunk) {
     if (chunk < work.chunks) {
       cp_async_wait<0>();
       if (warp < kWarpgroupWarps) {
-        shared.chunk(chunk).template measure_keys<kWarpgroupThreads>(static_cast<int>(threadIdx.x));
+        shared.chunk(chunk).template reduce_key_max<kWarpgroupThreads>(
+            static_cast<int>(threadIdx.x));
         fence_proxy_async(Arch{});
       }
-      chunk_begins().arrive_and_wait();
+      chunk_loaded().arrive_and_wait();
     }
   };
-  load_chunk<Arch, TheJob>(work, 0, warp);
-  begin(0);
+  producer_load<Arch, TheJob>(work, 0, warp);
+  wait_for_chunk(0);
   if (work.chunks > 0 && warp < kWarpgroupWarps) {
-    first_arrived().arrive();
+    first_chunk_loaded().arrive();
   }
 #pragma unroll 1
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
-    Rows rows(work.params, shared.own[warp], shared.chunk(chunk), shared.last_column, kFrag * warp);
+    Consumer consumer(work.params, shared.row_tiles[warp], shared.chunk(chunk), shared.last_column,
+                      kFrag * warp);
     __syncwarp();
-    load_chunk<Arch, TheJob>(work, chunk + 1, warp);
+    producer_load<Arch, TheJob>(work, chunk + 1, warp);
 #pragma unroll 1
-    for (int token = 0; token <= kFrag * warp; token += kSpan) {
-      rows.add_span(token);
+    for (int token = 0; token <= kFrag * warp; token += kSubChunk) {
+      consumer.add_intra_chunk(token);
     }
-    if (chunk > 0 || has_history) {
-      rows.add_history(shared.history, {shared.history_ready, chunk - (has_history ? 0U : 1U)});
+    if (chunk > 0 || has_prefix) {
+      consumer.add_inter_chunk(shared.state, {shared.state_ready, chunk - (has_prefix ? 0U : 1U)});
     }
-    rows.finish();
-    begin(chunk + 1);
-    rows.store(work, chunk, shared.own[warp]);
+    consumer.wait_for_gemms();
+    wait_for_chunk(chunk + 1);
+    consumer.epilogue(work, chunk, shared.row_tiles[warp]);
   }
 }
 
 template <class Arch, class T, Job TheJob>
-__device__ __forceinline__ void replay_group(const Params& params) {
+__device__ __forceinline__ void run_work_tile(const Params& params) {
   constexpr int kLaunch = launch_registers<Arch>(TheJob);
-  constexpr int kSpared =
+  constexpr int kReleased =
       2 * (kFullRegisters - kLaunch);  // by each warpgroup of rows, for that of M
-  const Work<T, runs_backwards(TheJob)> work{params, static_cast<int>(blockIdx.x)};
+  const WorkTile<T, runs_backwards(TheJob)> work{params, static_cast<int>(blockIdx.x)};
   if (work.groups_after >= 0) {
-    const bool has_history = work.group.index > 0 || work.summed().first_state.data != nullptr;
-    if (const int warp = warp_index(); warp < kRowWarps) {
-      set_max_registers<kLaunch - kSpared, kLaunch>(Arch{});
-      answer_rows<Arch, TheJob>(work, has_history, warp);
+    const bool has_prefix = work.group.index > 0 || work.source().initial_state.data != nullptr;
+    if (const int warp = warp_index(); warp < kConsumerWarps) {
+      set_max_registers<kLaunch - kReleased, kLaunch>(Arch{});
+      consumer_mainloop<Arch, TheJob>(work, has_prefix, warp);
     } else {
-      set_max_registers<kLaunch + 2 * kSpared, kLaunch>(Arch{});
-      carry_moments<Arch, TheJob>(work, has_history, warp - kRowWarps);
+      set_max_registers<kLaunch + 2 * kReleased, kLaunch>(Arch{});
+      state_mainloop<Arch, TheJob>(work, has_prefix, warp - kConsumerWarps);
     }
   }
   pdl_wait();  // so that this kernel's end implies that one's
@@ -201,24 +205,24 @@ __device__ __forceinline__ void replay_group(const Params& params) {
 
 template <class Arch, class T>
 __global__ void __maxnreg__(launch_registers<Arch>(Job::kOutput))
-    replay(const __grid_constant__ Params params) {
-  static_assert(sizeof(ReplayShared<Arch, T>) <= Arch::kSharedLimit);
-  replay_group<Arch, T, Job::kOutput>(params);
+    chunk_forward(const __grid_constant__ Params params) {
+  static_assert(sizeof(MainSharedStorage<Arch, T>) <= Arch::kSharedLimit);
+  run_work_tile<Arch, T, Job::kOutput>(params);
 }
 
 inline constexpr int kGradientJobs = 3;
 
 /// The grid is (groups and scans, jobs).
 template <class Arch, class T>
-__global__ void __launch_bounds__(kReplayThreads, 1)
-    replay_gradients(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMainThreads, 1)
+    chunk_backward(const __grid_constant__ Params params) {
   pdl_launch_dependents();
   if (blockIdx.y == 0) {
-    replay_group<Arch, T, Job::kKeyGradient>(params);
+    run_work_tile<Arch, T, Job::kKeyGradient>(params);
   } else if (blockIdx.y == 1) {
-    replay_group<Arch, T, Job::kQueryGradient>(params);
+    run_work_tile<Arch, T, Job::kQueryGradient>(params);
   } else {
-    replay_group<Arch, T, Job::kValueGradient>(params);
+    run_work_tile<Arch, T, Job::kValueGradient>(params);
   }
 }
 

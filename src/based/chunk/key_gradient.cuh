@@ -14,15 +14,16 @@
 namespace longwave::based {
 
 template <class Arch, class T, bool Backwards>
-class Differentiate {
+class KeyGradientTile {
  public:
   /// The warp takes the chunk's rows from `top` on.
-  __device__ Differentiate(const Params& params, const OwnRows<T>& own, const Summands<T>& chunk,
-                           const LastColumn<Arch, T>& /*unused*/, int top)
-      : params_(params), chunk_(chunk), top_(top), x_{load_fragment(own.keys, 0, 0)} {
+  __device__ KeyGradientTile(const Params& params, const RowTiles<T>& row_tiles,
+                             const ChunkStage<T>& chunk, const LastColumn<Arch, T>& /*unused*/,
+                             int top)
+      : params_(params), chunk_(chunk), top_(top), x_{load_fragment(row_tiles.keys, 0, 0)} {
 #pragma unroll
     for (int j = 0; j < kSliceFrags; ++j) {
-      u_[j] = load_fragment(own.values, 0, kFrag * j);
+      u_[j] = load_fragment(row_tiles.values, 0, kFrag * j);
     }
     if constexpr (!Backwards) {
       last_of_u_ = RowValues::load(chunk.factors.offsets + top);
@@ -31,83 +32,84 @@ class Differentiate {
   }
 
   /// Adds the 64 tokens from `token` on; of the rows' own, each row takes those up to itself.
-  __device__ void add_span(int token) {
-    Accumulator dots[kSpanFrags];
-    Accumulator d_dots[kSpanFrags];
-    gemm_abt<Acc::kZeroInit>(Arch{}, dots, x_, chunk_.keys, token);
-    gemm_abt<Acc::kZeroInit>(Arch{}, d_dots, u_, chunk_.values, token);
-    gemm_wait<0>(Arch{}, dots, d_dots);
+  __device__ void add_intra_chunk(int token) {
+    Accumulator scores[kSubChunkFrags];
+    Accumulator d_scores[kSubChunkFrags];
+    gemm_abt<Acc::kZeroInit>(Arch{}, scores, x_, chunk_.keys, token);
+    gemm_abt<Acc::kZeroInit>(Arch{}, d_scores, u_, chunk_.values, token);
+    gemm_wait<0>(Arch{}, scores, d_scores);
 #pragma unroll
-    for (int j = 0; j < kSpanFrags; ++j) {
+    for (int j = 0; j < kSubChunkFrags; ++j) {
       const int first = token + kFrag * j;
       const auto offsets = ColumnValues::load(chunk_.factors.offsets + first);
       const auto linear = (Backwards ? ColumnValues::load(chunk_.factors.weights + first)
                                      : ColumnValues{1, 1, 1, 1}) *
                           params_.scale;
       const auto quadratic = linear * params_.scale;
-      d_dots[j] = generate([&](int e) {
-        const float d_weight = d_dots[j][e] + (Backwards ? offsets[e] : last_of_u_[e]);
-        return d_weight * fmaf(dots[j][e], quadratic[e], linear[e]);
+      d_scores[j] = generate([&](int e) {
+        const float d_weight = d_scores[j][e] + (Backwards ? offsets[e] : last_of_u_[e]);
+        return d_weight * fmaf(scores[j][e], quadratic[e], linear[e]);
       });
     }
     if constexpr (kIsFloat16<T>) {
-      fit_to_range(d_dots);
+      rescale_rows(d_scores);
     }
-    Fragment rounded[kSpanFrags];
-    round_to<T>(rounded, d_dots);
-    hide_later(rounded, top_ - token);
-    gemm_ab<Acc::kAdd>(Arch{}, dx_, rounded, chunk_.keys, token);
-    gemm_wait<0>(Arch{}, dx_);
+    Fragment rounded[kSubChunkFrags];
+    round_to<T>(rounded, d_scores);
+    apply_causal_mask(rounded, top_ - token);
+    gemm_ab<Acc::kAdd>(Arch{}, dx_intra_, rounded, chunk_.keys, token);
+    gemm_wait<0>(Arch{}, dx_intra_);
   }
 
-  /// Adds all tokens before the chunk. Comes after `add_span`.
-  __device__ void add_history(const RoundedMoments<Arch, T>& moments, const Phase& published) {
-    published.wait();
-    const float2 unit = kIsFloat16<T> ? moments.unit : float2{1, 1};
-    const RowValues last = last_of_u_ * (kIsFloat16<T> ? unit.y * pow2_inverse(unit.x) : 1);
+  /// Adds all tokens before the chunk. Comes after `add_intra_chunk`.
+  __device__ void add_inter_chunk(const StateOperand<Arch, T>& state, const Phase& state_ready) {
+    state_ready.wait();
+    const float2 descale = kIsFloat16<T> ? state.descale : float2{1, 1};
+    const RowValues last = last_of_u_ * (kIsFloat16<T> ? descale.y * pow2_inverse(descale.x) : 1);
     // Two blocks at a time, so that one shift's product runs during the chain rule of another.
     Accumulator d_features[2][2];
-    gemm_abt<Acc::kZeroInit>(Arch{}, d_features[0], u_, moments.values);
+    gemm_abt<Acc::kZeroInit>(Arch{}, d_features[0], u_, state.values);
     const Window x[2] = {Window::around(row_dimensions(x_[0], 0)),
                          Window::around(row_dimensions(x_[0], 1))};
     Window dx[2] = {};
 #pragma unroll
     for (int shift = 0; shift < kShifts; ++shift) {
       if (shift + 1 < kShifts) {
-        gemm_abt<Acc::kZeroInit>(Arch{}, d_features[(shift + 1) % 2], u_, moments.values,
+        gemm_abt<Acc::kZeroInit>(Arch{}, d_features[(shift + 1) % 2], u_, state.values,
                                  2 * kFrag * (shift + 1));
         gemm_wait<1>(Arch{}, d_features[shift % 2]);
       } else {
         gemm_wait<0>(Arch{}, d_features[shift % 2]);
       }
 #pragma unroll
-      for (int block = 2 * shift; block < 2 * shift + 2; ++block) {
-        const auto totals = ColumnValues::load(moments.totals + kFrag * block);
+      for (int frag = 2 * shift; frag < 2 * shift + 2; ++frag) {
+        const auto totals = ColumnValues::load(state.totals + kFrag * frag);
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
-          chain(dx[row_half(e)], x[row_half(e)], block, e / 4, e % 2,
-                fmaf(last[e], totals[e], d_features[shift % 2][block % 2][e]));
+          chain(dx[row_half(e)], x[row_half(e)], frag, e / 4, e % 2,
+                fmaf(last[e], totals[e], d_features[shift % 2][frag % 2][e]));
         }
       }
     }
-    dx[0].gather();
-    dx[1].gather();
-    history_ = generate([&](int e) { return dx[row_half(e)].x[e / 4][e % 2] * unit.x; });
+    dx[0].reduce_across_lanes();
+    dx[1].reduce_across_lanes();
+    dx_inter_ = generate([&](int e) { return dx[row_half(e)].x[e / 4][e % 2] * descale.x; });
   }
 
   /// Nothing is left in flight.
-  __device__ void finish() {}
+  __device__ void wait_for_gemms() {}
 
-  __device__ void store(const Work<T, Backwards>& work, int chunk, OwnRows<T>& /*unused*/) {
+  __device__ void epilogue(const WorkTile<T, Backwards>& work, int chunk, RowTiles<T>& /*unused*/) {
     const MutableStrided& result = params_.keys_out[Backwards];
     const int rows = work.tokens_from(chunk) - top_;
     const Accumulator dx[1] = {generate([&](int e) {
-      return fmaf(dx_[0][e], kIsFloat16<T> ? pow2_inverse(unit_[e]) : 1, history_[e]) *
+      return fmaf(dx_intra_[0][e], kIsFloat16<T> ? pow2_inverse(row_scale_[e]) : 1, dx_inter_[e]) *
              weight_of_u_[e];
     })};
     const std::int64_t step = work.step(result.strides[1]);
-    store_rows(dx, result.at<T>(work.span.batch, work.first_token(chunk), work.scan) + top_ * step,
-               step, rows, params_.key_dim);
+    store_rows(
+        dx, result.at<T>(work.span.batch, work.first_token(chunk), work.head_slice) + top_ * step,
+        step, rows, params_.key_dim);
   }
 
  private:
@@ -116,11 +118,11 @@ class Differentiate {
   struct Window {
     float x[2][2 + kShifts - 1];
 
-    __device__ static Window around(const Dimensions& own) {
+    __device__ static Window around(const Dimensions& first) {
       Window window;
 #pragma unroll
       for (int lanes = 0; lanes < 3; ++lanes) {
-        const Dimensions next = lanes == 0 ? own : own.from_lane(lane_index() % 4 + lanes, 4);
+        const Dimensions next = lanes == 0 ? first : first.from_lane(lane_index() % 4 + lanes, 4);
         const float2 halves[2] = {unpack<T>(next.low), unpack<T>(next.high)};
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -132,36 +134,36 @@ class Differentiate {
     }
 
     /// Adds to the lane's own dimensions what other lanes have summed for them.
-    __device__ void gather() {
+    __device__ void reduce_across_lanes() {
 #pragma unroll
       for (int i = 2; i < 6; ++i) {
-        const Dimensions mine{__float_as_uint(x[0][i]), __float_as_uint(x[1][i])};
-        const Dimensions theirs = mine.from_lane((lane_index() % 4 + 8 - i / 2) % 8, 4);
-        x[0][i % 2] += __uint_as_float(theirs.low);
-        x[1][i % 2] += __uint_as_float(theirs.high);
+        const Dimensions sent{__float_as_uint(x[0][i]), __float_as_uint(x[1][i])};
+        const Dimensions received = sent.from_lane((lane_index() % 4 + 8 - i / 2) % 8, 4);
+        x[0][i % 2] += __uint_as_float(received.low);
+        x[1][i % 2] += __uint_as_float(received.high);
       }
     }
   };
 
   /// These gradients have no bound, so each row is scaled by what it holds.
-  __device__ void fit_to_range(Accumulator (&d_dots)[kSpanFrags]) {
-    const RowValues bounds = lane_bounds(d_dots);
+  __device__ void rescale_rows(Accumulator (&d_scores)[kSubChunkFrags]) {
+    const RowValues bounds = lane_bounds(d_scores);
     RowValues change;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float unit = fminf(unit_.x[row], pow2_scale<14>(row_max(bounds.x[row])));
-      change.x[row] = unit * pow2_inverse(unit_.x[row]);
-      unit_.x[row] = unit;
+      const float row_scale = fminf(row_scale_.x[row], pow2_scale<14>(row_max(bounds.x[row])));
+      change.x[row] = row_scale * pow2_inverse(row_scale_.x[row]);
+      row_scale_.x[row] = row_scale;
     }
-    scale(dx_, change);
-    scale(d_dots, unit_);
+    scale(dx_intra_, change);
+    scale(d_scores, row_scale_);
   }
 
-  /// The chain rule for the feature of `block` whose first factor is x[half][i].
-  __device__ static void chain(Window& dx, const Window& x, int block, int half, int i,
+  /// The chain rule for the feature of `frag` whose first factor is x[half][i].
+  __device__ static void chain(Window& dx, const Window& x, int frag, int half, int i,
                                float gradient) {
-    const int shift = block / 2;
-    const bool far = block % 2 == 1;
+    const int shift = frag / 2;
+    const bool far = frag % 2 == 1;
     if (far && shift == kShifts - 1) {
       dx.x[half][i] += gradient;
     } else if (!far || shift > 0 || half == 0) {
@@ -172,15 +174,15 @@ class Differentiate {
   }
 
   const Params& params_;
-  const Summands<T>& chunk_;
+  const ChunkStage<T>& chunk_;
   int top_;
   Fragment x_[1];
   Fragment u_[kSliceFrags];
   RowValues last_of_u_{1, 1};
   RowValues weight_of_u_{1, 1};
-  Accumulator dx_[1] = {};  ///< from the chunk; in fp16, too large by `unit_`
-  RowValues unit_{0x1p80F, 0x1p80F};
-  Accumulator history_{};
+  Accumulator dx_intra_[1] = {};  ///< from the chunk; in fp16, too large by `row_scale_`
+  RowValues row_scale_{0x1p80F, 0x1p80F};
+  Accumulator dx_inter_{};
 };
 
 }  // namespace longwave::based

@@ -12,8 +12,8 @@ inline constexpr int kSlice = 64;
 inline constexpr int kSliceFrags = kSlice / kFrag;
 
 /// The tokens of a chunk that one warpgroup answers, or meets at a time.
-inline constexpr int kSpan = kWarpgroupRows;
-inline constexpr int kSpanFrags = kSpan / kFrag;
+inline constexpr int kSubChunk = kWarpgroupRows;
+inline constexpr int kSubChunkFrags = kSubChunk / kFrag;
 
 /// The gradient of a token's numerator and denominator is weight * (d_o, offset).
 struct alignas(16) TokenFactors {
@@ -23,15 +23,15 @@ struct alignas(16) TokenFactors {
 
 /// The tokens of a chunk, as they enter sums.
 template <class T>
-struct Summands {
+struct ChunkStage {
   Tile<T, kChunk, kSlice> values;
   Tile<T, kChunk, kKeyDim> keys;
-  TokenFactors factors;                                  ///< in the backward pass
-  alignas(16) float largest_of_loader[kWarpgroupWarps];  ///< in fp16
+  TokenFactors factors;                             ///< in the backward pass
+  alignas(16) float warp_key_max[kWarpgroupWarps];  ///< in fp16
 
   /// Each of the `Threads` threads that loaded the keys looks at what it loaded. A barrier follows.
   template <int Threads>
-  __device__ void measure_keys(int thread) {
+  __device__ void reduce_key_max(int thread) {
     if constexpr (kIsFloat16<T>) {
       Pair top = 0;
 #pragma unroll
@@ -43,12 +43,12 @@ struct Summands {
       const float largest = warp_max(larger_half(top));
 #pragma unroll
       for (int warp = 0; warp < kWarpgroupWarps; warp += Threads / kWarpThreads) {
-        largest_of_loader[warp + thread / kWarpThreads] = largest;
+        warp_key_max[warp + thread / kWarpThreads] = largest;
       }
     }
   }
 
-  [[nodiscard]] __device__ float largest_key() const { return largest_of_four(largest_of_loader); }
+  [[nodiscard]] __device__ float key_max() const { return largest_of_four(warp_key_max); }
 };
 
 /// The last of a chunk's extended values: ones, or backwards the offsets.
@@ -57,48 +57,48 @@ using LastColumn = ExtraColumn<Arch, T, kChunk>;
 
 /// The 16 rows that a warp answers.
 template <class T>
-struct OwnRows {
+struct RowTiles {
   Tile<T, kFrag, kSlice> values;  ///< loaded to differentiate, and otherwise on their way out
   Tile<T, kFrag, kKeyDim> keys;
 };
 
 /// The moments of all earlier tokens, times their coefficients, rounded for the tensor cores.
 template <class Arch, class T>
-struct RoundedMoments {
+struct StateOperand {
   Tile<T, kFeatures, kSlice> values;
   ExtraColumn<Arch, T, kFeatures> rounded_totals;  ///< for outputs
   float totals[kFeatures];                         ///< for gradients
   /// fp16 only, for values and totals: each warp's bound on them, and what undoes their scaling.
   alignas(16) float bounds[2][kWarpgroupWarps];
-  float2 unit;
+  float2 descale;
 };
 
 /// Zeroes the weights of a span's tokens that come after the row; the warp's rows start at `top`.
-__device__ inline void hide_later(Fragment (&weights)[kSpanFrags], int top) {
-  if (top < kSpan) {
+__device__ inline void apply_causal_mask(Fragment (&weights)[kSubChunkFrags], int top) {
+  if (top < kSubChunk) {
 #pragma unroll
-    for (int j = 0; j < kSpanFrags; ++j) {
+    for (int j = 0; j < kSubChunkFrags; ++j) {
       weights[j] = keep_lower(weights[j], top - kFrag * j);
     }
   }
 }
 
-__device__ inline void scale_rows(ExtendedAccumulator& sums, const RowValues& of_values,
+__device__ inline void scale_rows(ExtendedAccumulator& acc, const RowValues& of_values,
                                   const RowValues& of_totals) {
-  scale(sums.values, of_values);
+  scale(acc.values, of_values);
 #pragma unroll
   for (int e = 0; e < 4; ++e) {
-    sums.totals[e] *= of_totals[e];
+    acc.totals[e] *= of_totals[e];
   }
 }
 
 /// For each of the lane's rows, the sum of the lane's magnitudes: at most 16 times their maximum,
 /// which is twice as slow to find.
-__device__ inline RowValues lane_bounds(const Accumulator (&blocks)[4]) {
+__device__ inline RowValues lane_bounds(const Accumulator (&frags)[4]) {
   RowValues bounds{-0.0F, -0.0F};
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
-    bounds.x[row_half(i % 8)] += fabsf(blocks[i / 8][i % 8]);
+    bounds.x[row_half(i % 8)] += fabsf(frags[i / 8][i % 8]);
   }
   return bounds;
 }

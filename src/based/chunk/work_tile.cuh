@@ -13,12 +13,12 @@
 namespace longwave::based {
 
 /// The moments of some tokens in the workspace, in the order of the registers that hold them.
-struct ParkedMoments {
+struct PartialState {
   struct Rows {
     StoredAccumulator values[kSliceFrags];
     float2 totals[kFrag / 2];  ///< of rows i and i + 8
   };
-  Rows blocks[kFeatureFrags];
+  Rows frags[kFeatureFrags];
 };
 
 /// What is summed in one direction of time: forwards k, v and the states; backwards q, d_o and the
@@ -26,20 +26,20 @@ struct ParkedMoments {
 struct Direction {
   Strided keys;
   Strided values;
-  Strided first_state;  ///< may be null, like the next; their last axes are dense
-  MutableStrided last_state;
+  Strided initial_state;  ///< may be null, like the next; their last axes are dense
+  MutableStrided final_state;
   /// Its last column. Backwards each slice has a part of that, so the axes are (N, scans, rows).
-  MutableStrided last_totals;
+  MutableStrided final_totals;
 };
 
 struct Params {
   Direction directions[2];
-  MutableStrided values_out;    ///< o or d_v
-  MutableStrided keys_out[2];   ///< (B, T, scans, K): each slice's part of d_q and d_k
-  MutableStrided denominators;  ///< may be null
-  ParkedMoments* summaries;     ///< (summaries, directions, heads, slices)
+  MutableStrided values_out;     ///< o or d_v
+  MutableStrided keys_out[2];    ///< (B, T, scans, K): each slice's part of d_q and d_k
+  MutableStrided denominators;   ///< may be null
+  PartialState* partial_states;  ///< (summaries, directions, heads, slices)
   float* token_factors;  ///< (slices + 1, B, heads, T): each slice's offsets, then the weights
-  SummedGroups groups;
+  ScanGroups groups;
   int batch;
   int heads;
   int key_dim;
@@ -50,7 +50,7 @@ struct Params {
   bool use_norm;
 
   /// Independent scans of one sequence in one direction.
-  [[nodiscard]] constexpr int scans() const { return heads * slices; }
+  [[nodiscard]] constexpr int head_slices() const { return heads * slices; }
 
   [[nodiscard]] constexpr std::int64_t token_heads() const {
     return std::int64_t{batch} * groups.sequences.tokens * heads;
@@ -59,23 +59,23 @@ struct Params {
 
 /// One group of one head, and 64 of its value columns.
 template <class T, bool Backwards>
-struct Work {
+struct WorkTile {
   const Params& params;
   int block;
 
-  int scan = block % params.scans();
-  int head = scan / params.slices;
-  int slice = scan % params.slices;
+  int head_slice = block % params.head_slices();
+  int head = head_slice / params.slices;
+  int slice = head_slice % params.slices;
   int values = min(params.value_dim - slice * kSlice, kSlice);
-  Group group = params.groups[block / params.scans()];
+  Group group = params.groups[block / params.head_slices()];
   Span span = params.groups.sequences[group.sequence];
   int groups_after = params.groups.count(span.length) - 1 - group.index;
   /// Counted in the direction of the work, from the sequence's start or end.
   int first = groups_after < 0 ? 0 : group.index * params.groups.tokens;
   int chunks = ceil_div(min(span.length - first, params.groups.tokens), kChunk);
 
-  [[nodiscard]] __device__ const Direction& summed() const { return params.directions[Backwards]; }
-  [[nodiscard]] __device__ const Direction& other() const { return params.directions[!Backwards]; }
+  [[nodiscard]] __device__ const Direction& source() const { return params.directions[Backwards]; }
+  [[nodiscard]] __device__ const Direction& target() const { return params.directions[!Backwards]; }
 
   [[nodiscard]] __device__ int tokens_from(int chunk) const {
     return span.length - first - chunk * kChunk;
@@ -92,9 +92,11 @@ struct Work {
     return tensor.template at<Element>(span.batch, first_token(chunk), head);
   }
 
-  [[nodiscard]] __device__ ParkedMoments& summary(int index) const {
-    const std::int64_t number = params.groups.first_summary(span) + index;
-    return params.summaries[(number * params.direction_count + Backwards) * params.scans() + scan];
+  [[nodiscard]] __device__ PartialState& partial_state(int index) const {
+    const std::int64_t number = params.groups.first_partial_state(span) + index;
+    return params
+        .partial_states[(number * params.direction_count + Backwards) * params.head_slices() +
+                        head_slice];
   }
 
   // `Threads` threads start these loads together; `thread` counts them.
@@ -117,9 +119,9 @@ struct Work {
   }
 
   template <int Threads>
-  __device__ void load(Summands<T>& summands, int chunk, int thread) const {
-    load<Threads>(summands.keys, summed().keys, chunk, 0, thread);
-    load<Threads>(summands.values, summed().values, chunk, 0, thread);
+  __device__ void load(ChunkStage<T>& stage, int chunk, int thread) const {
+    load<Threads>(stage.keys, source().keys, chunk, 0, thread);
+    load<Threads>(stage.values, source().values, chunk, 0, thread);
   }
 
   template <int Threads>

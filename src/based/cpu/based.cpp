@@ -40,12 +40,12 @@ Vector followed_by(const TensorView& row, float last) {
 
 /// Calls `sweep` with a memory that begins as `first` and is left in `last`.
 template <class Args, class Sweep>
-void with_memory(const Args& args, const Head& head, Moments::Of side,
-                 const std::optional<TensorView>& first,
-                 const std::optional<MutableTensorView>& last, Sweep sweep) {
+void with_state(const Args& args, const Head& head, Moments::Of side,
+                const std::optional<TensorView>& first,
+                const std::optional<MutableTensorView>& last, Sweep sweep) {
   if (args.q.shape[3] > kBasedMaxStateKeyDim) {
-    History history;
-    sweep(history);
+    KvCache cache;
+    sweep(cache);
     return;
   }
   Moments moments(side, static_cast<int>(args.q.shape[3]), args.v.shape[3] + 1);
@@ -71,7 +71,7 @@ void forward(const BasedArgs& args, const Head& head) {
       }
     }
   };
-  with_memory(args, head, Moments::Of::kKeys, args.initial_state, args.final_state, sweep);
+  with_state(args, head, Moments::Of::kKeys, args.initial_state, args.final_state, sweep);
 }
 
 /// The gradient of a token's weighted sum: (d_o, -d_o . o) / denominator, or (d_o, 0).
@@ -95,7 +95,7 @@ void backward_to_queries(const BasedBackwardArgs& args, const Head& head) {
       store_row(head.token(args.d_q, t), d_q);
     }
   };
-  with_memory(args, head, Moments::Of::kKeys, args.initial_state, std::nullopt, sweep);
+  with_state(args, head, Moments::Of::kKeys, args.initial_state, std::nullopt, sweep);
 }
 
 /// The mirror image: a key attends to the queries from it on, whose values are their gradients.
@@ -108,7 +108,7 @@ void backward_to_keys(const BasedBackwardArgs& args, const Head& head) {
       store_row(head.token(args.d_v, t), future.read(x));
     }
   };
-  with_memory(args, head, Moments::Of::kQueries, args.d_final_state, args.d_initial_state, sweep);
+  with_state(args, head, Moments::Of::kQueries, args.d_final_state, args.d_initial_state, sweep);
 }
 
 template <class Args>

@@ -18,7 +18,7 @@
 namespace longwave::based {
 
 /// Every pair so far: the definition, quadratic in the number of tokens.
-class History {
+class KvCache {
  public:
   void add(const Vector& x, const Vector& y) { pairs_.emplace_back(x, y); }
 

@@ -26,30 +26,30 @@ struct alignas(16) Slab {
 /// Adds one group's history to the sums of a block whose warps own 16 tokens each. All its threads
 /// take part. Slabs stream through two stages, with one barrier each.
 template <class T, Kind What, int Warps>
-struct History {
+struct InterGroup {
   static constexpr int kKeyFrags = kBasedMaxStateKeyDim / kFrag;
-  static constexpr int kColumnBlocks = kSliceColumns / kFrag;
+  static constexpr int kColumnFrags = kSliceColumns / kFrag;
 
   const Pass& pass;
   const float* moments;
-  const Tile<T, Warps * kFrag, kBasedMaxStateKeyDim>& own_keys;
+  const Tile<T, Warps * kFrag, kBasedMaxStateKeyDim>& target_keys;
   Slab<What> (&stages)[2];
   int top;  ///< of the warp's tokens in the tiles
 
   /// A value pass. `totals` is the lane's part of the last column.
-  template <int Blocks>
-  __device__ void add_values(Accumulator (&sums)[Blocks], RowValues& totals) const {
-    add_first_row(sums, totals);
+  template <int Frags>
+  __device__ void add_values(Accumulator (&acc)[Frags], RowValues& totals) const {
+    add_first_row(acc, totals);
 #pragma unroll
-    for (int slice = 0; slice < Blocks / kColumnBlocks; ++slice) {
+    for (int slice = 0; slice < Frags / kColumnFrags; ++slice) {
       stream(kSliceColumns * slice, [&](int a, const Slab<What>& slab) {
-        const RowValues x_a = own_element(a) * pass.own.scale;
+        const RowValues x_a = target_element(a) * pass.target.scale;
 #pragma unroll
         for (int j = 0; j < kKeyFrags; ++j) {
           if (!needs(a, j)) {
             continue;
           }
-          const Accumulator keys = widen<T>(load_fragment(own_keys, top, kFrag * j));
+          const Accumulator keys = widen<T>(load_fragment(target_keys, top, kFrag * j));
           const RowValues factors = x_a * (a > kFrag * j ? 0.5F : 1.0F);
           const Accumulator features =
               generate([&](int e) { return round_to_tf32(factors[e] * keys[e]); });
@@ -61,28 +61,28 @@ struct History {
             }
           }
 #pragma unroll
-          for (int i = 0; i < kColumnBlocks; ++i) {
+          for (int i = 0; i < kColumnFrags; ++i) {
             const Accumulator columns = generate(
                 [&](int e) { return slab.rows[kFrag * j + column_of(e)][kFrag * i + row_of(e)]; });
-            mma_tf32_transposed(sums[kColumnBlocks * slice + i], features, columns);
+            mma_tf32_transposed(acc[kColumnFrags * slice + i], features, columns);
           }
         }
       });
     }
   }
 
-  /// A key pass. `own` are the factors of the lane's two rows.
+  /// A key pass. `target` are the factors of the lane's two rows.
   template <class ValueTile>
-  __device__ void add_keys(Accumulator (&sums)[kKeyFrags], const ValueTile& own_values,
-                           const Factors (&own)[2]) const {
+  __device__ void add_keys(Accumulator (&acc)[kKeyFrags], const ValueTile& target_values,
+                           const Factors (&target)[2]) const {
     for (int left = 0; left < pass.value_dim; left += kSliceColumns) {
-      Accumulator values[kColumnBlocks];
+      Accumulator values[kColumnFrags];
 #pragma unroll
-      for (int i = 0; i < kColumnBlocks; ++i) {
-        values[i] = widen<T>(load_fragment(own_values, top, left + kFrag * i));
+      for (int i = 0; i < kColumnFrags; ++i) {
+        values[i] = widen<T>(load_fragment(target_values, top, left + kFrag * i));
       }
       stream(left, [&](int a, const Slab<What>& slab) {
-        const RowValues x_a = own_element(a) * pass.own.scale;
+        const RowValues x_a = target_element(a) * pass.target.scale;
 #pragma unroll
         for (int j = 0; j < kKeyFrags; ++j) {
           if (!needs(a, j)) {
@@ -90,15 +90,15 @@ struct History {
           }
           Accumulator products{};
 #pragma unroll
-          for (int i = 0; i < kColumnBlocks; ++i) {
+          for (int i = 0; i < kColumnFrags; ++i) {
             const Accumulator rows = generate(
                 [&](int e) { return slab.rows[kFrag * j + row_of(e)][kFrag * i + column_of(e)]; });
             mma_tf32_transposed(products, values[i], rows);
           }
           const ColumnValues lasts = ColumnValues::load(slab.lasts + kFrag * j);
-          sums[j] = generate([&](int e) {
-            const auto [gain, last] = own[row_half(e)];
-            return sums[j][e] + x_a[e] * (gain * products[e] + last * lasts[e]);
+          acc[j] = generate([&](int e) {
+            const auto [gain, last] = target[row_half(e)];
+            return acc[j][e] + x_a[e] * (gain * products[e] + last * lasts[e]);
           });
         }
       });
@@ -113,21 +113,21 @@ struct History {
   }
 
   /// x_a of the lane's two rows.
-  [[nodiscard]] __device__ RowValues own_element(int a) const {
+  [[nodiscard]] __device__ RowValues target_element(int a) const {
     const auto element = [&](int row) {
-      const void* eight = __cvta_shared_to_generic(own_keys.address(top + row, (a - 1) / 8 * 8));
-      return pass.own.scale * static_cast<float>(static_cast<const T*>(eight)[(a - 1) % 8]);
+      const void* eight = __cvta_shared_to_generic(target_keys.address(top + row, (a - 1) / 8 * 8));
+      return pass.target.scale * static_cast<float>(static_cast<const T*>(eight)[(a - 1) % 8]);
     };
     return a == 0 ? RowValues{1, 1} : RowValues{element(row_of(0)), element(row_of(2))};
   }
 
-  template <int Blocks>
-  __device__ void add_first_row(Accumulator (&sums)[Blocks], RowValues& totals) const {
+  template <int Frags>
+  __device__ void add_first_row(Accumulator (&acc)[Frags], RowValues& totals) const {
 #pragma unroll
-    for (int i = 0; i < Blocks; ++i) {
-      sums[i] = generate([&](int e) {
+    for (int i = 0; i < Frags; ++i) {
+      acc[i] = generate([&](int e) {
         const int column = kFrag * i + column_of(e);
-        return sums[i][e] + (column < pass.value_dim ? moments[column] : 0);
+        return acc[i][e] + (column < pass.value_dim ? moments[column] : 0);
       });
     }
     const float last = column_of(0) == 0 ? moments[pass.value_dim] : 0;

@@ -14,15 +14,15 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kRowBlocks = 2;  ///< of a warp
-constexpr int kRows = kWarps * kRowBlocks * kFrag;
-constexpr int kColumnBlocks = kSliceColumns / kFrag;
+constexpr int kRowFrags = 2;  ///< of a warp
+constexpr int kRows = kWarps * kRowFrags * kFrag;
+constexpr int kColumnFrags = kSliceColumns / kFrag;
 constexpr int kTokens = kWarpThreads;  ///< of a stage
-constexpr int kAccumulateThreads = 256;
+constexpr int kScanThreads = 256;
 
 struct Params {
   Pass pass;
-  Summaries summaries;
+  PrefixStates prefixes;
   int row_parts;
   int slices;
 };
@@ -37,24 +37,24 @@ struct Stage {
 /// A thread's share of a stage's short vectors and factors, on its way through registers: one
 /// channel of eight tokens, and the factors of one. All are zero past the last token.
 template <class T>
-struct Share {
+struct Prefetch {
   static constexpr int kCount = kTokens / kWarps;
 
   T keys[kCount] = {};
   Factors factors{};
 
-  __device__ Share(const Pass& pass, const TokenIndex& first, int tokens) {
+  __device__ Prefetch(const Pass& pass, const TokenIndex& first, int tokens) {
     const auto place = [&](int t) { return TokenIndex{first.batch, first.token + t, first.head}; };
     const int top = kCount * warp_index();
-    const T* from = pass.other.keys.at<T>(place(top), lane_index());
+    const T* from = pass.source.keys.at<T>(place(top), lane_index());
 #pragma unroll
-    for (int t = 0; t < kCount; ++t, from += pass.other.keys.token_stride()) {
+    for (int t = 0; t < kCount; ++t, from += pass.source.keys.token_stride()) {
       if (top + t < tokens && lane_index() < pass.key_dim) {
         keys[t] = *from;
       }
     }
     if (top == 0 && lane_index() < tokens) {
-      factors = pass.other.factors(place(lane_index()));
+      factors = pass.source.factors(place(lane_index()));
     }
   }
 
@@ -75,9 +75,9 @@ struct Share {
 };
 
 /// Sixteen rows of N: a slice of their columns, and the lane's part of the last one.
-struct RowBlock {
+struct StateRows {
   Product products[2];
-  Accumulator sums[kColumnBlocks] = {};
+  Accumulator sums[kColumnFrags] = {};
   RowValues lasts{};
 
   /// Adds the stage's sixteen tokens from `first` on to the last column, and returns their weights
@@ -102,7 +102,7 @@ struct RowBlock {
       }
       float* row = moments + (top + row_of(2 * half)) * (pass.value_dim + 1);
 #pragma unroll
-      for (int i = 0; i < 8 * kColumnBlocks; ++i) {
+      for (int i = 0; i < 8 * kColumnFrags; ++i) {
         const int column = left + i / 8 * kFrag + column_of(i % 8);
         if (row_half(i % 8) == half && column < pass.value_dim) {
           row[column] = sums[i / 8][i % 8];
@@ -120,87 +120,88 @@ struct RowBlock {
 ///
 /// Shared memory: 20 KB.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 3) summarise(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 3)
+    compute_partial_states_tf32(const __grid_constant__ Params params) {
   auto& stages = shared_memory<Stage<T>[2]>();
-  const auto& [pass, summaries, row_parts, slices] = params;
+  const auto& [pass, prefixes, row_parts, slices] = params;
   const int block = static_cast<int>(blockIdx.x);
-  const int top = block % row_parts * kRows + warp_index() * kRowBlocks * kFrag;
+  const int top = block % row_parts * kRows + warp_index() * kRowFrags * kFrag;
   const int left = block / row_parts % slices * kSliceColumns;
   const int head = block / row_parts / slices % pass.heads;
-  const Stretch group =
-      Stretch::in_slot(pass.sequences, kGroup, block / row_parts / slices / pass.heads);
-  if (group.spare()) {
+  const TokenRange group =
+      TokenRange::in_slot(pass.sequences, kGroup, block / row_parts / slices / pass.heads);
+  if (group.empty()) {
     return;
   }
-  const int step = Summaries::step(pass, group);
-  const int next_step = step + 1 < Summaries::steps(group.span) ? step + 1 : 0;
-  if (next_step == 0 && summaries.after.data == nullptr) {
+  const int step = PrefixStates::step(pass, group);
+  const int next_step = step + 1 < PrefixStates::steps(group.span) ? step + 1 : 0;
+  if (next_step == 0 && prefixes.after.data == nullptr) {
     return;
   }
   const int rows = state_rows(pass.key_dim);
   const int tokens = min(group.span.length - group.top, kGroup);
   const auto fetch = [&](int stage, int done) {
     const TokenIndex first{group.span.batch, group.span.first + group.top + done, head};
-    cp_async<kThreads>(stages[stage].values, pass.other.values.at<T>(first, left),
-                       pass.other.values.token_stride(), tokens - done, pass.value_dim - left,
+    cp_async<kThreads>(stages[stage].values, pass.source.values.at<T>(first, left),
+                       pass.source.values.token_stride(), tokens - done, pass.value_dim - left,
                        static_cast<int>(threadIdx.x));
     cp_async_commit();
-    return Share<T>(pass, first, tokens - done);
+    return Prefetch<T>(pass, first, tokens - done);
   };
 
-  Share<T> share = fetch(0, 0);
-  RowBlock blocks[kRowBlocks];
+  Prefetch<T> prefetch = fetch(0, 0);
+  StateRows frags[kRowFrags];
 #pragma unroll
-  for (int i = 0; i < 2 * kRowBlocks; ++i) {
-    blocks[i / 2].products[i % 2] = Product(min(top + 8 * i + row_of(0), rows - 1), pass.key_dim);
+  for (int i = 0; i < 2 * kRowFrags; ++i) {
+    frags[i / 2].products[i % 2] = Product(min(top + 8 * i + row_of(0), rows - 1), pass.key_dim);
   }
   for (int done = 0, stage = 0; done < tokens; done += kTokens, stage ^= 1) {
-    share.store(stages[stage], pass.other.scale);
+    prefetch.store(stages[stage], pass.source.scale);
     cp_async_wait<0>();
     __syncthreads();
     if (done + kTokens < tokens) {
-      share = fetch(stage ^ 1, done + kTokens);
+      prefetch = fetch(stage ^ 1, done + kTokens);
     }
 #pragma unroll 1
     for (int first = 0; first < kTokens && top < rows; first += kFrag) {
-      const Accumulator upper = blocks[0].weigh(stages[stage], first);
-      const Accumulator lower = blocks[1].weigh(stages[stage], first);
+      const Accumulator upper = frags[0].weigh(stages[stage], first);
+      const Accumulator lower = frags[1].weigh(stages[stage], first);
 #pragma unroll
-      for (int i = 0; i < kColumnBlocks; ++i) {
+      for (int i = 0; i < kColumnFrags; ++i) {
         const Accumulator columns =
             widen<T>(load_transposed(stages[stage].values, first, kFrag * i));
-        mma_tf32_transposed(blocks[0].sums[i], upper, columns);
-        mma_tf32_transposed(blocks[1].sums[i], lower, columns);
+        mma_tf32_transposed(frags[0].sums[i], upper, columns);
+        mma_tf32_transposed(frags[1].sums[i], lower, columns);
       }
     }
   }
-  float* moments = summaries.at(pass, group.sequence, group.span, head, next_step);
+  float* moments = prefixes.at(pass, group.sequence, group.span, head, next_step);
 #pragma unroll
-  for (int i = 0; i < kRowBlocks; ++i) {
-    blocks[i].store(pass, moments, top + kFrag * i, left);
+  for (int i = 0; i < kRowFrags; ++i) {
+    frags[i].store(pass, moments, top + kFrag * i, left);
   }
 }
 
 /// Running sums from `before` to `after`, a thread for each element of N. No shared memory.
-__global__ void __launch_bounds__(kAccumulateThreads)
-    accumulate(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kScanThreads)
+    prefix_scan_tf32(const __grid_constant__ Params params) {
   const Pass& pass = params.pass;
-  const Summaries& summaries = params.summaries;
+  const PrefixStates& prefixes = params.prefixes;
   const int head = static_cast<int>(blockIdx.x % pass.heads);
   const int sequence = static_cast<int>(blockIdx.x / pass.heads);
   const Span span = pass.sequences[sequence];
-  const int steps = Summaries::steps(span);
-  const bool starts = summaries.before.data != nullptr;
-  const bool ends = summaries.after.data != nullptr;
+  const int steps = PrefixStates::steps(span);
+  const bool starts = prefixes.before.data != nullptr;
+  const bool ends = prefixes.after.data != nullptr;
   if (steps < 2 && !starts && !ends) {
     return;
   }
   const int columns = pass.value_dim + 1;
-  for (int element = static_cast<int>(blockIdx.y * kAccumulateThreads + threadIdx.x);
+  for (int element = static_cast<int>(blockIdx.y * kScanThreads + threadIdx.x);
        element < state_rows(pass.key_dim) * columns;
-       element += static_cast<int>(gridDim.y) * kAccumulateThreads) {
+       element += static_cast<int>(gridDim.y) * kScanThreads) {
     const auto slot = [&](int step) -> float& {
-      return summaries.at(pass, sequence, span, head, step)[element];
+      return prefixes.at(pass, sequence, span, head, step)[element];
     };
     const int row = element / columns;
     const int column = element % columns;
@@ -209,7 +210,7 @@ __global__ void __launch_bounds__(kAccumulateThreads)
     const auto rounded = [&](float x) { return column < pass.value_dim ? round_to_tf32(x) : x; };
     float sum = 0;
     if (starts) {
-      sum = factor * *summaries.before.at(sequence, head, row, column);
+      sum = factor * *prefixes.before.at(sequence, head, row, column);
       slot(0) = rounded(sum);
     }
     for (int step = 1; step < steps; ++step) {
@@ -217,17 +218,17 @@ __global__ void __launch_bounds__(kAccumulateThreads)
       slot(step) = rounded(sum);
     }
     if (ends) {
-      *summaries.after.at(sequence, head, row, column) = (sum + last_group) / factor;
+      *prefixes.after.at(sequence, head, row, column) = (sum + last_group) / factor;
     }
   }
 }
 
 }  // namespace
 
-Summaries prepare_summaries(const Pass& pass, DType dtype, States before, States after,
-                            GpuCall& call) {
+PrefixStates prepare_prefix_states(const Pass& pass, DType dtype, States before, States after,
+                                   GpuCall& call) {
   // Many short sequences have little to add up, and should not pay for a block at each element.
-  constexpr unsigned kMostAccumulateBlocks = 1 << 17;
+  constexpr unsigned kMaxScanBlocks = 1 << 17;
 
   const Sequences& sequences = pass.sequences;
   const int inner = (sequences.packed() ? 1 : sequences.count) * ((sequences.tokens - 1) / kGroup);
@@ -240,23 +241,22 @@ Summaries prepare_summaries(const Pass& pass, DType dtype, States before, States
   const unsigned elements = rows * (pass.value_dim + 1);
   const Params params{
       .pass = pass,
-      .summaries = {call.allocate<float>(static_cast<std::size_t>(slots) * pass.heads * elements),
-                    inner, before, after},
+      .prefixes = {call.allocate<float>(static_cast<std::size_t>(slots) * pass.heads * elements),
+                   inner, before, after},
       .row_parts = ceil_div(rows, kRows),
       .slices = ceil_div(pass.value_dim, kSliceColumns)};
 
-  const unsigned groups = Stretch::slots(sequences, kGroup) * pass.heads;
+  const unsigned groups = TokenRange::slots(sequences, kGroup) * pass.heads;
   with_element_type(dtype, [&]<class T>() {
-    call.launch(summarise<T>,
+    call.launch(compute_partial_states_tf32<T>,
                 {.grid = groups * params.row_parts * params.slices,
                  .threads = kThreads,
                  .shared_bytes = sizeof(Stage<T>[2])},
                 params);
   });
-  const unsigned parts =
-      std::clamp(kMostAccumulateBlocks / heads, 1U, ceil_div(elements, kAccumulateThreads));
-  call.launch(accumulate, {.grid = {heads, parts}, .threads = kAccumulateThreads}, params);
-  return params.summaries;
+  const unsigned parts = std::clamp(kMaxScanBlocks / heads, 1U, ceil_div(elements, kScanThreads));
+  call.launch(prefix_scan_tf32, {.grid = {heads, parts}, .threads = kScanThreads}, params);
+  return params.prefixes;
 }
 
 }  // namespace longwave::based::passes

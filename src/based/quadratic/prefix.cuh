@@ -19,13 +19,13 @@ inline constexpr int kSliceColumns = 64;  ///< of N, that a block works on at a 
 /// N in the workspace, rounded to tf32 but for its last column. A pass takes a sequence's groups in
 /// steps, from the last one if it is for keys. The slots of step 0 follow the inner ones, and exist
 /// only in a call with states.
-struct Summaries {
+struct PrefixStates {
   float* data = nullptr;
   int inner_slots = 0;
   States before, after;  ///< at the two ends of the pass
 
   __device__ static int steps(const Span& span) { return ceil_div(span.length, kGroup); }
-  __device__ static int step(const Pass& pass, const Stretch& tokens) {
+  __device__ static int step(const Pass& pass, const TokenRange& tokens) {
     return pass.for_keys ? steps(tokens.span) - 1 - tokens.top / kGroup : tokens.top / kGroup;
   }
 
@@ -38,18 +38,18 @@ struct Summaries {
   }
 
   /// The history of the group that `tokens` lie in; null if it has none.
-  [[nodiscard]] __device__ const float* history(const Pass& pass, const Stretch& tokens,
-                                                int head) const {
-    const int own_step = step(pass, tokens);
-    return own_step > 0 || before.data != nullptr
-               ? at(pass, tokens.sequence, tokens.span, head, own_step)
+  [[nodiscard]] __device__ const float* prefix_of(const Pass& pass, const TokenRange& tokens,
+                                                  int head) const {
+    const int group_step = step(pass, tokens);
+    return group_step > 0 || before.data != nullptr
+               ? at(pass, tokens.sequence, tokens.span, head, group_step)
                : nullptr;
   }
 };
 
 /// Launches the kernels that fill the summaries and `after`, for 16-bit tensors and K up to 32.
 /// With one group and no states there is nothing to launch or to allocate.
-Summaries prepare_summaries(const Pass& pass, DType dtype, States before, States after,
-                            GpuCall& call);
+PrefixStates prepare_prefix_states(const Pass& pass, DType dtype, States before, States after,
+                                   GpuCall& call);
 
 }  // namespace longwave::based::passes

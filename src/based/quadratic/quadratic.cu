@@ -27,34 +27,34 @@ using namespace passes;
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kOwnRows = kWarps * kFrag;
-constexpr int kOtherRows = kWarpThreads;
-constexpr int kOtherBlocks = kOtherRows / kFrag;
+constexpr int kTargetRows = kWarps * kFrag;
+constexpr int kSourceRows = kWarpThreads;
+constexpr int kSourceFrags = kSourceRows / kFrag;
 
 /// `keys` is the product of the two tokens' keys, and `values` that of their values.
 template <Kind What>
-__device__ float coefficient(const Pass& pass, float keys, float values, Factors own,
-                             Factors other) {
-  const float scale = pass.own.scale * pass.other.scale;
+__device__ float coefficient(const Pass& pass, float keys, float values, Factors target,
+                             Factors source) {
+  const float scale = pass.target.scale * pass.source.scale;
   const float s = scale * keys;
   if constexpr (What == Kind::kValues) {
-    return (1 + s * (1 + 0.5F * s)) * other.gain;
+    return (1 + s * (1 + 0.5F * s)) * source.gain;
   } else {
-    return scale * (1 + s) * (own.gain * other.gain * values + own.last * other.last);
+    return scale * (1 + s) * (target.gain * source.gain * values + target.last * source.last);
   }
 }
 
 /// The unit, a power of two, in which each of a lane's two rows counts its coefficients and sums.
 /// It follows the largest coefficient so far, and so keeps them all in the range of fp16.
-struct RowUnits {
-  RowValues units{0x1p-120F, 0x1p-120F};
+struct RowScales {
+  RowValues descales{0x1p-120F, 0x1p-120F};
 
-  template <int Blocks>
-  __device__ void convert(Accumulator (&coefficients)[kOtherBlocks], Accumulator (&sums)[Blocks]) {
+  template <int Frags>
+  __device__ void rescale(Accumulator (&coefficients)[kSourceFrags], Accumulator (&acc)[Frags]) {
     constexpr unsigned kExponentBits = 0x7f800000;
     RowValues largest{};
 #pragma unroll
-    for (int i = 0; i < 8 * kOtherBlocks; ++i) {
+    for (int i = 0; i < 8 * kSourceFrags; ++i) {
       float& row = largest.x[row_half(i % 8)];
       row = fmaxf(row, fabsf(coefficients[i / 8][i % 8]));
     }
@@ -63,63 +63,64 @@ struct RowUnits {
     for (int half = 0; half < 2; ++half) {
       const float power =
           __uint_as_float(__float_as_uint(row_max(largest.x[half])) & kExponentBits);
-      const float unit = fmaxf(units.x[half], power * 0x1p-14F);
-      inverse.x[half] = __frcp_rn(unit);
-      change.x[half] = units.x[half] * inverse.x[half];
-      units.x[half] = unit;
+      const float descale = fmaxf(descales.x[half], power * 0x1p-14F);
+      inverse.x[half] = __frcp_rn(descale);
+      change.x[half] = descales.x[half] * inverse.x[half];
+      descales.x[half] = descale;
     }
     scale(coefficients, inverse);
-    scale(sums, change);
+    scale(acc, change);
   }
 };
 
 template <int KeyWidth>
 constexpr bool kInGroups = KeyWidth <= kBasedMaxStateKeyDim;
 
-struct PairParams {
+struct QuadraticParams {
   Pass pass;
-  Summaries summaries;
+  PrefixStates prefixes;
 };
 
 template <class T, Kind What, int KeyWidth, int ValueWidth>
-struct PairShared {
-  Tile<T, kOwnRows, KeyWidth> own_keys;
-  Tile<T, kOtherRows, KeyWidth> other_keys[2];
-  Tile<T, kOtherRows, ValueWidth> other_values[2];
-  Tile<T, What == Kind::kKeys ? kOwnRows : 8, ValueWidth> own_values;  ///< for a key pass only
+struct SharedStorage {
+  Tile<T, kTargetRows, KeyWidth> target_keys;
+  Tile<T, kSourceRows, KeyWidth> source_keys[2];
+  Tile<T, kSourceRows, ValueWidth> source_values[2];
+  Tile<T, What == Kind::kKeys ? kTargetRows : 8, ValueWidth>
+      target_values;  ///< for a key pass only
   std::conditional_t<kInGroups<KeyWidth>, Slab<What>[2], char> slabs;
 };
 
-/// products += (the warp's rows of `own`) `other`^T, over their first `width` columns.
+/// products += (the warp's rows of `target`) `source`^T, over their first `width` columns.
 template <class T, int Width>
-__device__ void add_products(Accumulator (&products)[kOtherBlocks],
-                             const Tile<T, kOwnRows, Width>& own, int top,
-                             const Tile<T, kOtherRows, Width>& other, int width) {
+__device__ void gemm_scores(Accumulator (&products)[kSourceFrags],
+                            const Tile<T, kTargetRows, Width>& target, int top,
+                            const Tile<T, kSourceRows, Width>& source, int width) {
 #pragma unroll
   for (int left = 0; left < Width; left += kFrag) {
     if (left < width) {
-      const Fragment rows = load_fragment(own, top, left);
+      const Fragment rows = load_fragment(target, top, left);
 #pragma unroll
-      for (int j = 0; j < kOtherBlocks; ++j) {
-        mma<T>(products[j], rows, load_b_transposed(other, kFrag * j, left));
+      for (int j = 0; j < kSourceFrags; ++j) {
+        mma<T>(products[j], rows, load_b_transposed(source, kFrag * j, left));
       }
     }
   }
 }
 
-/// sums += coefficients `other`, for the first `width` columns.
+/// sums += coefficients `source`, for the first `width` columns.
 template <class T, int Width>
-__device__ void add_rows(Accumulator (&sums)[Width / kFrag],
-                         const Accumulator (&coefficients)[kOtherBlocks],
-                         const Tile<T, kOtherRows, Width>& other, int width) {
-  Fragment rounded[kOtherBlocks];
+__device__ void gemm_accumulate(Accumulator (&acc)[Width / kFrag],
+                                const Accumulator (&coefficients)[kSourceFrags],
+                                const Tile<T, kSourceRows, Width>& source, int width) {
+  Fragment rounded[kSourceFrags];
   round_to<T>(rounded, coefficients);
 #pragma unroll
   for (int i = 0; i < Width / kFrag; ++i) {
     if (kFrag * i < width) {
 #pragma unroll
-      for (int j = 0; j < kOtherBlocks; ++j) {
-        mma<T>(sums[i], rounded[j], load_b(other, kFrag * j, kFrag * i));
+      for (int j = 0; j < kSourceFrags; ++j) {
+        mma<T>(acc[i], rounded[j], load_b(source, kFrag * j, kFrag * i));
       }
     }
   }
@@ -131,16 +132,17 @@ __device__ void add_rows(Accumulator (&sums)[Width / kFrag],
 /// Shared memory: 256 bytes for each of KeyWidth, and as many (144 in a value pass) for each of
 /// ValueWidth, and 19 KB for a history; 97 KB at most.
 template <class T, Kind What, int KeyWidth, int ValueWidth>
-__global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ PairParams params) {
+__global__ void __launch_bounds__(kThreads)
+    quadratic_mma(const __grid_constant__ QuadraticParams params) {
   const Pass& pass = params.pass;
-  auto& shared = shared_memory<PairShared<T, What, KeyWidth, ValueWidth>>();
+  auto& shared = shared_memory<SharedStorage<T, What, KeyWidth, ValueWidth>>();
   // The tiles that meet the most tokens start first.
   const unsigned block = pass.for_keys ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   const int head = static_cast<int>(block % pass.heads);
-  const Stretch tile =
-      Stretch::in_slot(pass.sequences, kOwnRows, static_cast<int>(block / pass.heads));
+  const TokenRange tile =
+      TokenRange::in_slot(pass.sequences, kTargetRows, static_cast<int>(block / pass.heads));
   const int length = tile.span.length;
-  if (tile.spare()) {
+  if (tile.empty()) {
     return;
   }
   const int warp_top = kFrag * warp_index();
@@ -155,78 +157,81 @@ __global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ PairPa
                        static_cast<int>(threadIdx.x));
   };
   const auto fetch = [&](int stage, int first) {
-    copy(shared.other_keys[stage], pass.other.keys, first, pass.key_dim);
-    copy(shared.other_values[stage], pass.other.values, first, pass.value_dim);
+    copy(shared.source_keys[stage], pass.source.keys, first, pass.key_dim);
+    copy(shared.source_values[stage], pass.source.values, first, pass.value_dim);
     cp_async_commit();
   };
 
   const int group_top = kInGroups<KeyWidth> ? tile.top / kGroup * kGroup : 0;
   const int group_end = kInGroups<KeyWidth> ? min(group_top + kGroup, length) : length;
   const int begin = pass.for_keys ? tile.top : group_top;
-  const int end = pass.for_keys ? group_end : min(tile.top + kOwnRows, length);
-  copy(shared.own_keys, pass.own.keys, tile.top, pass.key_dim);
+  const int end = pass.for_keys ? group_end : min(tile.top + kTargetRows, length);
+  copy(shared.target_keys, pass.target.keys, tile.top, pass.key_dim);
   if constexpr (What == Kind::kKeys) {
-    copy(shared.own_values, pass.own.values, tile.top, pass.value_dim);
+    copy(shared.target_values, pass.target.values, tile.top, pass.value_dim);
   }
   fetch(0, begin);
-  const Factors own[2] = {pass.own.factors(place(top + row_of(0))),
-                          pass.own.factors(place(top + row_of(2)))};
+  const Factors target[2] = {pass.target.factors(place(top + row_of(0))),
+                             pass.target.factors(place(top + row_of(2)))};
 
-  Accumulator sums[(What == Kind::kKeys ? KeyWidth : ValueWidth) / kFrag] = {};
+  Accumulator acc[(What == Kind::kKeys ? KeyWidth : ValueWidth) / kFrag] = {};
   RowValues totals{};
-  RowUnits range;
-  for (int first = begin, stage = 0; first < end; first += kOtherRows, stage ^= 1) {
-    const Factors of_lane = pass.other.factors(place(first + lane_index()));
+  RowScales row_scales;
+  for (int first = begin, stage = 0; first < end; first += kSourceRows, stage ^= 1) {
+    const Factors of_lane = pass.source.factors(place(first + lane_index()));
     cp_async_wait<0>();
     __syncthreads();
-    if (first + kOtherRows < end) {
-      fetch(stage ^ 1, first + kOtherRows);
+    if (first + kSourceRows < end) {
+      fetch(stage ^ 1, first + kSourceRows);
     }
 
-    Accumulator keys[kOtherBlocks] = {};
-    Accumulator values[kOtherBlocks] = {};
-    add_products(keys, shared.own_keys, warp_top, shared.other_keys[stage], pass.key_dim);
+    Accumulator keys[kSourceFrags] = {};
+    Accumulator values[kSourceFrags] = {};
+    gemm_scores(keys, shared.target_keys, warp_top, shared.source_keys[stage], pass.key_dim);
     if constexpr (What == Kind::kKeys) {
-      add_products(values, shared.own_values, warp_top, shared.other_values[stage], pass.value_dim);
+      gemm_scores(values, shared.target_values, warp_top, shared.source_values[stage],
+                  pass.value_dim);
     }
 
-    Accumulator coefficients[kOtherBlocks];
+    Accumulator coefficients[kSourceFrags];
 #pragma unroll
-    for (int j = 0; j < kOtherBlocks; ++j) {
+    for (int j = 0; j < kSourceFrags; ++j) {
       coefficients[j] = generate([&](int e) {
         const int column = kFrag * j + column_of(e);
-        const Factors other{__shfl_sync(kAllLanes, of_lane.gain, column),
-                            __shfl_sync(kAllLanes, of_lane.last, column)};
+        const Factors source{__shfl_sync(kAllLanes, of_lane.gain, column),
+                             __shfl_sync(kAllLanes, of_lane.last, column)};
         const int token = top + row_of(e);
-        const int met = first + column;
-        const bool meets = pass.for_keys ? token <= met && met < length : met <= token;
+        const int source_token = first + column;
+        const bool visible =
+            pass.for_keys ? token <= source_token && source_token < length : source_token <= token;
         const float c =
-            meets ? coefficient<What>(pass, keys[j][e], values[j][e], own[row_half(e)], other) : 0;
+            visible ? coefficient<What>(pass, keys[j][e], values[j][e], target[row_half(e)], source)
+                    : 0;
         totals.x[row_half(e)] += c;
         return c;
       });
     }
     if constexpr (kIsFloat16<T>) {
-      range.convert(coefficients, sums);
+      row_scales.rescale(coefficients, acc);
     }
     if constexpr (What == Kind::kKeys) {
-      add_rows(sums, coefficients, shared.other_keys[stage], pass.key_dim);
+      gemm_accumulate(acc, coefficients, shared.source_keys[stage], pass.key_dim);
     } else {
-      add_rows(sums, coefficients, shared.other_values[stage], pass.value_dim);
+      gemm_accumulate(acc, coefficients, shared.source_values[stage], pass.value_dim);
     }
   }
 
-  RowValues gains = kIsFloat16<T> ? range.units : RowValues{1, 1};
+  RowValues gains = kIsFloat16<T> ? row_scales.descales : RowValues{1, 1};
   if constexpr (kInGroups<KeyWidth>) {
-    if (const float* moments = params.summaries.history(pass, tile, head)) {
-      scale(sums, gains);
+    if (const float* prefix = params.prefixes.prefix_of(pass, tile, head)) {
+      scale(acc, gains);
       gains = {1, 1};
-      const History<T, What, kWarps> history{pass, moments, shared.own_keys, shared.slabs,
-                                             warp_top};
+      const InterGroup<T, What, kWarps> inter_group{pass, prefix, shared.target_keys, shared.slabs,
+                                                    warp_top};
       if constexpr (What == Kind::kKeys) {
-        history.add_keys(sums, shared.own_values, own);
+        inter_group.add_keys(acc, shared.target_values, target);
       } else {
-        history.add_values(sums, totals);
+        inter_group.add_values(acc, totals);
       }
     }
   }
@@ -240,8 +245,8 @@ __global__ void __launch_bounds__(kThreads) pairs(const __grid_constant__ PairPa
       }
     }
   }
-  scale(sums, gains);
-  store_rows(sums, pass.result.at<T>(place(top)), pass.result.token_stride(), length - top,
+  scale(acc, gains);
+  store_rows(acc, pass.result.at<T>(place(top)), pass.result.token_stride(), length - top,
              What == Kind::kKeys ? pass.key_dim : pass.value_dim);
 }
 
@@ -262,48 +267,48 @@ __device__ float dot(const float* a, const float* b, int width) {
 /// A pass on CUDA cores. A warp owns a token, and its lanes share the channels. No shared memory.
 template <Kind What>
 __global__ void __launch_bounds__(WarpPerToken::kThreads)
-    pairs_in_fp32(const __grid_constant__ Fp32Params params) {
+    quadratic_fp32(const __grid_constant__ Fp32Params params) {
   constexpr bool kKeyPass = What == Kind::kKeys;
   constexpr int kPerLane = (kKeyPass ? kBasedMaxKeyDim : kBasedMaxValueDim) / kWarpThreads;
   const Pass& pass = params.pass;
   if (params.grid.idle()) {
     return;
   }
-  const TokenIndex own = params.grid.place();
-  const Span span = pass.sequences[pass.sequences.find(own.batch, own.token)];
-  if (own.token < span.first || own.token >= span.first + span.length) {
+  const TokenIndex target = params.grid.place();
+  const Span span = pass.sequences[pass.sequences.find(target.batch, target.token)];
+  if (target.token < span.first || target.token >= span.first + span.length) {
     return;
   }
   const int width = kKeyPass ? pass.key_dim : pass.value_dim;
-  const int end = pass.for_keys ? span.first + span.length : own.token + 1;
+  const int end = pass.for_keys ? span.first + span.length : target.token + 1;
 
-  float sums[kPerLane] = {};
+  float acc[kPerLane] = {};
   float total = 0;
-  for (int token = pass.for_keys ? own.token : span.first; token < end; ++token) {
-    const TokenIndex other{own.batch, token, own.head};
-    const float* keys = pass.other.keys.at<float>(other);
-    const float* values = pass.other.values.at<float>(other);
+  for (int token = pass.for_keys ? target.token : span.first; token < end; ++token) {
+    const TokenIndex source{target.batch, token, target.head};
+    const float* keys = pass.source.keys.at<float>(source);
+    const float* values = pass.source.values.at<float>(source);
     const float c = coefficient<What>(
-        pass, dot(pass.own.keys.at<float>(own), keys, pass.key_dim),
-        kKeyPass ? dot(pass.own.values.at<float>(own), values, pass.value_dim) : 0,
-        pass.own.factors(own), pass.other.factors(other));
+        pass, dot(pass.target.keys.at<float>(target), keys, pass.key_dim),
+        kKeyPass ? dot(pass.target.values.at<float>(target), values, pass.value_dim) : 0,
+        pass.target.factors(target), pass.source.factors(source));
     total += c;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       if (const int column = kWarpThreads * i + lane_index(); column < width) {
-        sums[i] += c * (kKeyPass ? keys : values)[column];
+        acc[i] += c * (kKeyPass ? keys : values)[column];
       }
     }
   }
 
   const float denominator = pass.divides ? total + kDenominatorEpsilon : 1;
   if (lane_index() == 0) {
-    pass.save_denominator(own, denominator);
+    pass.save_denominator(target, denominator);
   }
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     if (const int column = kWarpThreads * i + lane_index(); column < width) {
-      *pass.result.at<float>(own, column) = sums[i] / denominator;
+      *pass.result.at<float>(target, column) = acc[i] / denominator;
     }
   }
 }
@@ -319,56 +324,60 @@ void with_width(int size, Function function) {
 }
 
 template <Kind What, class T>
-void launch_on_tensor_cores(const Pass& pass, const Summaries& summaries, GpuCall& call) {
+void launch_on_tensor_cores(const Pass& pass, const PrefixStates& prefixes, GpuCall& call) {
   with_width<kBasedMaxStateKeyDim, kBasedMaxKeyDim>(pass.key_dim, [&]<int KeyWidth>() {
     with_width<128, kBasedMaxValueDim>(pass.value_dim, [&]<int ValueWidth>() {
-      call.launch(pairs<T, What, KeyWidth, ValueWidth>,
-                  {.grid = Stretch::slots(pass.sequences, kOwnRows) * pass.heads,
+      call.launch(quadratic_mma<T, What, KeyWidth, ValueWidth>,
+                  {.grid = TokenRange::slots(pass.sequences, kTargetRows) * pass.heads,
                    .threads = kThreads,
-                   .shared_bytes = sizeof(PairShared<T, What, KeyWidth, ValueWidth>)},
-                  PairParams{pass, summaries});
+                   .shared_bytes = sizeof(SharedStorage<T, What, KeyWidth, ValueWidth>)},
+                  QuadraticParams{pass, prefixes});
     });
   });
 }
 
 template <Kind What>
-void launch_pass(const Pass& pass, const Summaries& summaries, const TensorView& v, GpuCall& call) {
+void launch_pass(const Pass& pass, const PrefixStates& prefixes, const TensorView& v,
+                 GpuCall& call) {
   const WarpPerToken grid(v);
   if (grid.count == 0 || pass.sequences.count == 0) {
     return;
   }
   if (v.dtype == DType::kFloat32) {
-    call.launch(pairs_in_fp32<What>, {.grid = grid.blocks(), .threads = WarpPerToken::kThreads},
+    call.launch(quadratic_fp32<What>, {.grid = grid.blocks(), .threads = WarpPerToken::kThreads},
                 Fp32Params{pass, grid});
   } else {
     with_element_type(v.dtype,
-                      [&]<class T>() { launch_on_tensor_cores<What, T>(pass, summaries, call); });
+                      [&]<class T>() { launch_on_tensor_cores<What, T>(pass, prefixes, call); });
   }
 }
 
 /// Empty where a pass meets all its tokens pair by pair.
-Summaries summaries_for(const Pass& pass, DType dtype, const std::optional<TensorView>& before,
-                        const std::optional<TensorView>& after, GpuCall& call) {
+PrefixStates prefix_states_for(const Pass& pass, DType dtype,
+                               const std::optional<TensorView>& before,
+                               const std::optional<TensorView>& after, GpuCall& call) {
   if (dtype == DType::kFloat32 || pass.key_dim > kBasedMaxStateKeyDim) {
     return {};
   }
-  return prepare_summaries(pass, dtype, States(before), States(after), call);
+  return prepare_prefix_states(pass, dtype, States(before), States(after), call);
 }
 
 }  // namespace
 
 void launch_quadratic(const BasedArgs& args, GpuCall& call) {
   const Pass o = output_pass(args);
-  const Summaries past = summaries_for(o, args.v.dtype, args.initial_state, args.final_state, call);
+  const PrefixStates past =
+      prefix_states_for(o, args.v.dtype, args.initial_state, args.final_state, call);
   launch_pass<Kind::kValues>(o, past, args.v, call);
 }
 
 void launch_quadratic(const BasedBackwardArgs& args, GpuCall& call) {
   const auto [d_q, d_k, d_v] = prepare_gradient_passes(args, call);
-  const Summaries past = summaries_for(d_q, args.v.dtype, args.initial_state, std::nullopt, call);
+  const PrefixStates past =
+      prefix_states_for(d_q, args.v.dtype, args.initial_state, std::nullopt, call);
   launch_pass<Kind::kKeys>(d_q, past, args.v, call);
-  const Summaries future =
-      summaries_for(d_k, args.v.dtype, args.d_final_state, args.d_initial_state, call);
+  const PrefixStates future =
+      prefix_states_for(d_k, args.v.dtype, args.d_final_state, args.d_initial_state, call);
   launch_pass<Kind::kKeys>(d_k, future, args.v, call);
   launch_pass<Kind::kValues>(d_v, future, args.v, call);
 }

@@ -15,12 +15,12 @@ __device__ inline float round_to_tf32(float x) {
 }
 
 /// sums += a b^T, for blocks that are exact in tf32.
-__device__ inline void mma_tf32_transposed(Accumulator& sums, const Accumulator& a,
+__device__ inline void mma_tf32_transposed(Accumulator& acc, const Accumulator& a,
                                            const Accumulator& b) {
   // The instruction wants inner indices c and c + 4 of a lane. Any two serve, if b agrees.
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    float* to = sums.x + 4 * (i % 2);
+    float* to = acc.x + 4 * (i % 2);
     const float* left = a.x + 4 * (i / 2);
     const float* right = b.x + 2 * i;
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "

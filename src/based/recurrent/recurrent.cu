@@ -49,20 +49,19 @@ class Feature {
   Product product_;
 };
 
-/// Adds `gain` times `added` to the first `count` of `moments`, rounded up to whole quads, and
+/// Adds `gain` times `added` to the first `count` of `state`, rounded up to whole quads, and
 /// returns their product with `weights`. Both vectors are in shared memory, aligned to 16 bytes.
 template <int Size>
-__device__ float add_and_read(float (&moments)[Size], int count, float gain, const float* added,
-                              const float* weights) {
+__device__ float update_and_read(float (&state)[Size], int count, float gain, const float* added,
+                                 const float* weights) {
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < Size; i += kQuad) {
     if (i < count) {
       const float4 add = *reinterpret_cast<const float4*>(added + i);
       const float4 weight = *reinterpret_cast<const float4*>(weights + i);
-      sum += weight.x * (moments[i] += gain * add.x) + weight.y * (moments[i + 1] += gain * add.y) +
-             weight.z * (moments[i + 2] += gain * add.z) +
-             weight.w * (moments[i + 3] += gain * add.w);
+      sum += weight.x * (state[i] += gain * add.x) + weight.y * (state[i + 1] += gain * add.y) +
+             weight.z * (state[i + 2] += gain * add.z) + weight.w * (state[i + 3] += gain * add.w);
     }
   }
   return sum;
@@ -70,20 +69,20 @@ __device__ float add_and_read(float (&moments)[Size], int count, float gain, con
 
 struct ValueShared {
   struct Warp {
-    alignas(16) float own_features[kWarpThreads], other_features[kWarpThreads];
-    float sums[kChunk][kWarpThreads];
-    float last_sums[kChunk];
+    alignas(16) float target_features[kWarpThreads], source_features[kWarpThreads];
+    float sums[kStageTokens][kWarpThreads];
+    float last_sums[kStageTokens];
   };
 
-  StagedToken tokens[kChunk];
+  StagedToken tokens[kStageTokens];
   Warp warps[kMostRowWarps];  ///< only those launched are allocated
 };
 
 /// Adds up the warps' shares of 32 columns of a chunk's results.
 template <class T>
-__device__ void write_values(const Pass& pass, const Chunk& chunk, int column,
+__device__ void write_values(const Pass& pass, const TokenTile& tile, int column,
                              const ValueShared& shared) {
-  for (int t = warp_index(); t < chunk.count; t += warp_count()) {
+  for (int t = warp_index(); t < tile.count; t += warp_count()) {
     float sum = 0;
     float denominator = kDenominatorEpsilon;
     for (int warp = 0; warp < warp_count(); ++warp) {
@@ -91,22 +90,22 @@ __device__ void write_values(const Pass& pass, const Chunk& chunk, int column,
       denominator += shared.warps[warp].last_sums[t];
     }
     if (column < pass.value_dim) {
-      *pass.result.at<T>(chunk[t], column) = static_cast<T>(pass.divides ? sum / denominator : sum);
+      *pass.result.at<T>(tile[t], column) = static_cast<T>(pass.divides ? sum / denominator : sum);
     }
     if (column == 0) {
-      pass.save_denominator(chunk[t], denominator);
+      pass.save_denominator(tile[t], denominator);
     }
   }
 }
 
-/// Calls `move(own, stored)` for the first `rows` of a lane's moments.
+/// Calls `move(held, stored)` for the first `rows` of a lane's moments.
 template <class Move>
-__device__ void visit(float (&moments)[kWarpThreads], float* stored, std::int64_t stride, int rows,
+__device__ void visit(float (&state)[kWarpThreads], float* stored, std::int64_t stride, int rows,
                       Move move) {
 #pragma unroll
   for (int row = 0; row < kWarpThreads; ++row, stored += stride) {
     if (row < rows) {
-      move(moments[row], *stored);
+      move(state[row], *stored);
     }
   }
 }
@@ -122,7 +121,7 @@ template <class T>
 __global__ void __launch_bounds__(kMostRowWarps* kWarpThreads)
     value_pass(const __grid_constant__ Params params) {
   auto& shared = shared_memory<ValueShared>();
-  ValueShared::Warp& share = shared.warps[warp_index()];
+  ValueShared::Warp& partials = shared.warps[warp_index()];
   const Pass& pass = params.pass;
   const int first_slice = static_cast<int>(blockIdx.x % params.blocks_per_head);
   const int head = static_cast<int>(blockIdx.x / params.blocks_per_head % pass.heads);
@@ -152,46 +151,46 @@ __global__ void __launch_bounds__(kMostRowWarps* kWarpThreads)
        left += params.blocks_per_head * kWarpThreads) {
     const int column = left + lane;
     const int rows = column < pass.value_dim ? rows_left : 0;
-    float moments[kWarpThreads] = {};
+    float state[kWarpThreads] = {};
     if (params.before.data != nullptr) {
-      visit(moments, params.before.at(slot, head, top, column), params.before.strides[2], rows,
-            [](float& own, float stored) { own = stored; });
+      visit(state, params.before.at(slot, head, top, column), params.before.strides[2], rows,
+            [](float& held, float stored) { held = stored; });
     }
     last = first_last;
 
-    for (int done = 0; done < span.length; done += kChunk) {
-      const Chunk chunk(pass, span, head, done);
-      const ValueColumn<T> values(pass, pass.other, chunk, column);
-      stage<T>(pass, chunk, shared.tokens);
+    for (int done = 0; done < span.length; done += kStageTokens) {
+      const TokenTile tile(pass, span, head, done);
+      const ValueColumn<T> values(pass, pass.source, tile, column);
+      stage<T>(pass, tile, shared.tokens);
       __syncthreads();
 #pragma unroll
-      for (int t = 0; t < kChunk; ++t) {
-        if (t >= chunk.count) {
+      for (int t = 0; t < kStageTokens; ++t) {
+        if (t >= tile.count) {
           break;
         }
         const StagedToken& token = shared.tokens[t];
-        const float own = feature(token.own, !pass.for_keys);
-        const float other = feature(token.other, pass.for_keys);
-        share.own_features[lane] = own;
-        share.other_features[lane] = other;
+        const float target = feature(token.target, !pass.for_keys);
+        const float source = feature(token.source, pass.for_keys);
+        partials.target_features[lane] = target;
+        partials.source_features[lane] = source;
         __syncwarp();
-        share.sums[t][lane] =
-            add_and_read(moments, kWarpThreads, token.other.factors.gain * values[t],
-                         share.other_features, share.own_features);
-        last += other * token.other.factors.last;
-        const float last_sum = sum_over_lanes(own * last);
+        partials.sums[t][lane] =
+            update_and_read(state, kWarpThreads, token.source.factors.gain * values[t],
+                            partials.source_features, partials.target_features);
+        last += source * token.source.factors.last;
+        const float last_sum = sum_over_lanes(target * last);
         if (lane == 0) {
-          share.last_sums[t] = last_sum;
+          partials.last_sums[t] = last_sum;
         }
         __syncwarp();
       }
       __syncthreads();
-      write_values<T>(pass, chunk, column, shared);
+      write_values<T>(pass, tile, column, shared);
     }
 
     if (params.after.data != nullptr) {
-      visit(moments, params.after.at(slot, head, top, column), params.after.strides[2], rows,
-            [](float own, float& stored) { stored = own; });
+      visit(state, params.after.at(slot, head, top, column), params.after.strides[2], rows,
+            [](float held, float& stored) { stored = held; });
     }
   }
   if (params.after.data != nullptr && first_slice == 0 && lane < rows_left) {
@@ -208,8 +207,8 @@ __global__ void __launch_bounds__(kMostRowWarps* kWarpThreads)
 template <class T>
 __global__ void __launch_bounds__(kMostColumnWarps* kWarpThreads)
     key_pass(const __grid_constant__ Params params) {
-  __shared__ StagedToken tokens[kChunk];
-  __shared__ float sums[kChunk][kMostColumnWarps];
+  __shared__ StagedToken tokens[kStageTokens];
+  __shared__ float sums[kStageTokens][kMostColumnWarps];
   const Pass& pass = params.pass;
   const int a = 1 + static_cast<int>(blockIdx.x % pass.key_dim);
   const int head = static_cast<int>(blockIdx.x / pass.key_dim % pass.heads);
@@ -218,14 +217,14 @@ __global__ void __launch_bounds__(kMostColumnWarps* kWarpThreads)
   const int column = static_cast<int>(threadIdx.x);
   const int warp = warp_index();
 
-  float moments[kShortVector] = {};
+  float state[kShortVector] = {};
   if (params.before.data != nullptr && column <= pass.value_dim) {
 #pragma unroll
     for (int b = 0; b <= kBasedMaxStateKeyDim; ++b) {
       if (b <= pass.key_dim) {
         const int row = state_row(pass.key_dim, min(a, b), max(a, b));
-        moments[b] = (pass.for_keys && a == b ? 2.0F : 1.0F) *
-                     *params.before.at(sequence, head, row, column);
+        state[b] = (pass.for_keys && a == b ? 2.0F : 1.0F) *
+                   *params.before.at(sequence, head, row, column);
       }
     }
   }
@@ -233,32 +232,32 @@ __global__ void __launch_bounds__(kMostColumnWarps* kWarpThreads)
     return column == pass.value_dim ? side.factors.last : side.factors.gain * value;
   };
 
-  for (int done = 0; done < span.length; done += kChunk) {
-    const Chunk chunk(pass, span, head, done);
-    const ValueColumn<T> own_values(pass, pass.own, chunk, column);
-    const ValueColumn<T> other_values(pass, pass.other, chunk, column);
-    stage<T>(pass, chunk, tokens);
+  for (int done = 0; done < span.length; done += kStageTokens) {
+    const TokenTile tile(pass, span, head, done);
+    const ValueColumn<T> target_values(pass, pass.target, tile, column);
+    const ValueColumn<T> source_values(pass, pass.source, tile, column);
+    stage<T>(pass, tile, tokens);
     __syncthreads();
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      if (t >= chunk.count) {
+    for (int t = 0; t < kStageTokens; ++t) {
+      if (t >= tile.count) {
         break;
       }
-      const auto& [own, other] = tokens[t];
-      const float read = add_and_read(moments, 1 + pass.key_dim,
-                                      other.x[a] * y(other, other_values[t]), other.x, own.x);
-      const float sum = sum_over_lanes(read * y(own, own_values[t]));
+      const auto& [target, source] = tokens[t];
+      const float read = update_and_read(
+          state, 1 + pass.key_dim, source.x[a] * y(source, source_values[t]), source.x, target.x);
+      const float sum = sum_over_lanes(read * y(target, target_values[t]));
       if (lane_index() == 0) {
         sums[t][warp] = sum;
       }
     }
     __syncthreads();
-    if (const int t = column; t < chunk.count) {
+    if (const int t = column; t < tile.count) {
       float sum = 0;
       for (int i = 0; i < warp_count(); ++i) {
         sum += sums[t][i];
       }
-      *pass.result.at<T>(chunk[t], a - 1) = static_cast<T>(pass.own.scale * sum);
+      *pass.result.at<T>(tile[t], a - 1) = static_cast<T>(pass.target.scale * sum);
     }
   }
 }

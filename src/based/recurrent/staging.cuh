@@ -8,20 +8,20 @@
 
 namespace longwave::based::passes {
 
-inline constexpr int kChunk = 12;  ///< tokens between barriers; more would spill registers
+inline constexpr int kStageTokens = 12;  ///< tokens between barriers; more would spill registers
 inline constexpr int kQuad = 4;
 inline constexpr int kShortVector = kWarpThreads + kQuad;  ///< x, padded with zeros
 
 /// Up to kChunk tokens of one head, in the order of the pass.
-struct Chunk {
+struct TokenTile {
   TokenIndex first;
   int direction;
   int count;
 
-  __device__ Chunk(const Pass& pass, const Span& span, int head, int done)
+  __device__ TokenTile(const Pass& pass, const Span& span, int head, int done)
       : first{span.batch, span.first + (pass.for_keys ? span.length - 1 - done : done), head},
         direction(pass.for_keys ? -1 : 1),
-        count(min(span.length - done, kChunk)) {}
+        count(min(span.length - done, kStageTokens)) {}
 
   __device__ TokenIndex operator[](int t) const {
     return {first.batch, first.token + direction * t, first.head};
@@ -31,14 +31,14 @@ struct Chunk {
 /// One column of a chunk's values, in registers; zero past their edge.
 template <class T>
 struct ValueColumn {
-  T values[kChunk] = {};
+  T values[kStageTokens] = {};
 
-  __device__ ValueColumn(const Pass& pass, const Side& side, const Chunk& chunk, int column) {
-    const T* from = side.values.at<T>(chunk.first, column);
-    const std::int64_t step = chunk.direction * side.values.token_stride();
+  __device__ ValueColumn(const Pass& pass, const Side& side, const TokenTile& tile, int column) {
+    const T* from = side.values.at<T>(tile.first, column);
+    const std::int64_t step = tile.direction * side.values.token_stride();
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t, from += step) {
-      if (t < chunk.count && column < pass.value_dim) {
+    for (int t = 0; t < kStageTokens; ++t, from += step) {
+      if (t < tile.count && column < pass.value_dim) {
         values[t] = *from;
       }
     }
@@ -66,25 +66,26 @@ struct StagedSide {
 };
 
 struct StagedToken {
-  StagedSide own, other;
+  StagedSide target, source;
 };
 
 __device__ inline int warp_count() { return static_cast<int>(blockDim.x / kWarpThreads); }
 
 /// The block's warps take the tokens in turn. A barrier must follow.
 template <class T>
-__device__ void stage(const Pass& pass, const Chunk& chunk, StagedToken (&tokens)[kChunk]) {
-  for (int t = warp_index(); t < chunk.count; t += warp_count()) {
-    T own{};
-    T other{};
+__device__ void stage(const Pass& pass, const TokenTile& tile,
+                      StagedToken (&tokens)[kStageTokens]) {
+  for (int t = warp_index(); t < tile.count; t += warp_count()) {
+    T target{};
+    T source{};
     if (lane_index() < pass.key_dim) {
-      own = *pass.own.keys.at<T>(chunk[t], lane_index());
-      other = *pass.other.keys.at<T>(chunk[t], lane_index());
+      target = *pass.target.keys.at<T>(tile[t], lane_index());
+      source = *pass.source.keys.at<T>(tile[t], lane_index());
     }
-    const Factors own_factors = pass.own.factors(chunk[t]);
-    const Factors other_factors = pass.other.factors(chunk[t]);
-    tokens[t].own.store(pass.own.scale * static_cast<float>(own), own_factors);
-    tokens[t].other.store(pass.other.scale * static_cast<float>(other), other_factors);
+    const Factors target_factors = pass.target.factors(tile[t]);
+    const Factors source_factors = pass.source.factors(tile[t]);
+    tokens[t].target.store(pass.target.scale * static_cast<float>(target), target_factors);
+    tokens[t].source.store(pass.source.scale * static_cast<float>(source), source_factors);
   }
 }
 

@@ -13,7 +13,7 @@ struct Tuning<Sm80> {
   static constexpr int kForwardRegisters = kFullRegisters;
 };
 
-template void launch_scan<Sm80>(const BasedArgs& args, GpuCall& call);
-template void launch_scan<Sm80>(const BasedBackwardArgs& args, GpuCall& call);
+template void launch_chunk<Sm80>(const BasedArgs& args, GpuCall& call);
+template void launch_chunk<Sm80>(const BasedBackwardArgs& args, GpuCall& call);
 
 }  // namespace longwave::based

@@ -14,7 +14,7 @@ struct Tuning<Sm90> {
   static constexpr int kForwardRegisters = 160;
 };
 
-template void launch_scan<Sm90>(const BasedArgs& args, GpuCall& call);
-template void launch_scan<Sm90>(const BasedBackwardArgs& args, GpuCall& call);
+template void launch_chunk<Sm90>(const BasedArgs& args, GpuCall& call);
+template void launch_chunk<Sm90>(const BasedBackwardArgs& args, GpuCall& call);
 
 }  // namespace longwave::based
