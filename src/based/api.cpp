@@ -67,7 +67,7 @@ struct Based {
   static constexpr auto on_gpu = based::run_on_gpu;
   static constexpr auto check_values = check_bounds<Args>;
 
-  /// Without tokens, states are still handed on.
+  /// Without tokens, the final state is still written.
   static TensorView result(const Args& args) {
     return is_empty(args.o) ? args.final_state.value_or(args.o) : args.o;
   }

@@ -15,11 +15,12 @@ namespace {
 
 enum class Form : std::uint8_t { kChunk, kQuadratic, kRecurrent };
 
-/// The scan divides a state's gradient by scale^2.
+/// The chunk kernels divide a state's gradient by scale^2.
 constexpr float kMinChunkScale = 0x1p-10F;
 
-/// The scan gives a multiprocessor to each 64 values of a chunk, however few its tokens. So such
-/// sequences do better in the quadratic kernel's small blocks, unless there are states to sum.
+/// The chunk kernels take a whole multiprocessor for each 64 value columns of a chunk, however few
+/// its tokens. Many short sequences without states run faster in the quadratic kernel's small
+/// blocks.
 bool are_many_and_short(const TensorView& v, const GpuCall& call) {
   const auto [batch, length, heads, value_dim, unused] = v.shape;
   const std::int64_t head_slices = batch * heads * ceil_div(value_dim, 64);

@@ -6,9 +6,9 @@ namespace longwave {
 class GpuCall;
 }
 
-// Back ends take checked arguments with `scale` set, and with tokens or states to write. Without
-// tokens, a sequence hands its state on, and the gradient of its state back. Outputs and gradients
-// past the end of `cu_seqlens` are zero.
+// Back ends take checked arguments with `scale` set, and with tokens or states to write. An empty
+// sequence copies its initial state to its final one, and the gradient the other way. Outputs and
+// gradients past the end of `cu_seqlens` are zero.
 namespace longwave::based {
 
 inline constexpr float kDenominatorEpsilon = 1e-6F;

@@ -6,9 +6,10 @@
 //     as a key:    x = (1, k)          y = (v, 1)
 //     as a query:  x = (1, scale q)    y = (d_o, -d_o . o) / n, or (d_o, 0) without a normaliser
 //
-// A query and a key that it sees have the weight w = 1/2 + (x . x')^2 / 2, which is symmetric. A
-// pass gives each token, on its own side, a sum over the tokens that it meets on the other, whose
-// vectors are primed. The result leaves out the column that stems from the constant 1.
+// A query and a key that it attends to have the weight w = 1/2 + (x . x')^2 / 2, which is
+// symmetric. A pass takes one side as the target and the other as the source, whose vectors are
+// primed. It gives each target token a sum over the source tokens that the causal mask allows. The
+// result leaves out the column that stems from the constant 1.
 //
 //     value pass:  sum of w y'                    o for queries, d_v for keys
 //     key pass:    sum of (y . y') (x . x') x'    d_q / scale for queries, d_k for keys
@@ -25,7 +26,7 @@ namespace longwave::based::passes {
 
 enum class Kind : std::uint8_t { kValues, kKeys };
 
-/// What makes a token's y of its values: y = (gain values, last).
+/// A token's y is (gain values, last).
 struct alignas(8) Factors {
   float gain;
   float last;
@@ -46,7 +47,7 @@ struct Side {
 
 struct Pass {
   Side target, source;
-  bool for_keys = false;  ///< a token meets those from itself on, not those up to itself
+  bool for_keys = false;  ///< targets are keys, so sources are the tokens from them on
   Channels<void> result;
   bool divides = false;  ///< a value pass divides by its last column
   MutableStrided denominators;
@@ -86,7 +87,7 @@ struct TokenRange {
     return {group.sequence, sequences[group.sequence], group.index * size};
   }
 
-  /// Whether its slot holds no tokens.
+  /// A varlen grid is sized for the worst case, so some of its slots have no tokens.
   [[nodiscard]] __device__ bool empty() const { return top >= span.length; }
 };
 

@@ -1,4 +1,4 @@
-// How sequences are cut into groups that run side by side.
+// How the chunk kernels split sequences into groups of chunks that run in parallel.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 
 namespace longwave::based {
 
-/// Tokens that attend to each other directly; earlier ones are seen through their moments.
+/// The tokens of a chunk. Attention is quadratic within one, and goes through the state between
+/// them.
 inline constexpr int kChunk = 128;
 
 /// The most workspace that the forward pass may take; the backward one may take twice as much.
@@ -19,19 +20,19 @@ constexpr std::int64_t workspace_limit(const TensorView& k, const TensorView& v)
   return std::max<std::int64_t>(batch * heads * ceil_div(length, 512) * moments, 16 << 20);
 }
 
-/// What a launch does for each group of each independent scan.
+/// The blocks that a call runs for each group of each head slice (64 value columns of a head).
 struct Passes {
-  int directions;
-  int jobs;
+  int directions;  ///< of `compute_partial_states`
+  int jobs;        ///< of the main kernel
 };
 
-/// The tokens of a group with which `head_slices` independent scans end soonest, at a block a
-/// multiprocessor. It depends on sizes alone, so sums keep their order. There are at most
-/// `max_partial_states` summaries.
+/// The group size, in tokens, with the least estimated time at one block a multiprocessor and at
+/// most `max_partial_states` partial states. It depends on sizes alone, so the order of sums is
+/// fixed.
 constexpr int choose_group_tokens(std::int64_t head_slices, std::int64_t length,
                                   const Passes& passes, int multiprocessors,
                                   std::int64_t max_partial_states) {
-  // In thirds of the time that a chunk's replay takes.
+  // Costs, in thirds of the time that the main kernel takes for a chunk.
   constexpr int kMainChunk = 3;
   constexpr int kPartialStateChunk = 1;
   constexpr int kPrologue = 5;
@@ -49,7 +50,7 @@ constexpr int choose_group_tokens(std::int64_t head_slices, std::int64_t length,
   };
   std::int64_t best = chunks;
   std::int64_t best_time = time(best);
-  // Past a few waves, smaller groups only add summaries.
+  // Past a few waves, smaller groups only add partial states.
   constexpr int kMostWaves = 4;
   const std::int64_t most =
       std::min({chunks, 1 + max_partial_states / (head_slices * passes.directions),
@@ -65,12 +66,12 @@ constexpr int choose_group_tokens(std::int64_t head_slices, std::int64_t length,
   return static_cast<int>(best) * kChunk;
 }
 
-/// Groups with the moments of each.
+/// Groups, and where their partial states lie in the workspace.
 struct ScanGroups : Groups {
-  /// Up to four groups read all the summaries before theirs sooner than a kernel could scan them.
+  /// With up to four groups, each adds up the partial states before it faster than a scan kernel.
   [[nodiscard]] constexpr bool need_scan() const { return count(sequences.tokens) > 4; }
 
-  /// Every group but a sequence's last has a summary.
+  /// Every group but a sequence's last has a partial state.
   [[nodiscard]] constexpr int partial_states() const {
     return (sequences.packed() ? 1 : sequences.count) * (count(sequences.tokens) - 1);
   }

@@ -1,4 +1,4 @@
-// Moments in the documented layout of a state.
+// Access to states in their public layout.
 #pragma once
 
 #include <algorithm>

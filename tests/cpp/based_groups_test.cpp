@@ -12,7 +12,7 @@
 namespace longwave::based {
 namespace {
 
-/// Every group has one number, and every group but a sequence's last has a summary of its own.
+/// Every group has one number, and every group but a sequence's last has a distinct partial state.
 void expect_numbered_once(const ScanGroups& groups) {
   std::set<std::pair<int, int>> found;
   std::vector<int> partial_states(groups.partial_states());

@@ -1,4 +1,4 @@
-// The elementwise steps before and after the backward scan.
+// The elementwise kernels before and after the main backward kernel.
 #pragma once
 
 #include "based/chunk/work_tile.cuh"
@@ -11,7 +11,7 @@ inline constexpr int kTokenwiseThreads = 256;
 /// The lanes that share a token and head.
 inline constexpr int kTokenLanes = 8;
 
-/// The thread's token and head; past the end, the last again.
+/// The thread's token and head, clamped to the last one.
 struct TokenHead : TokenIndex {
   bool exists;
   int lane = static_cast<int>(threadIdx.x % kTokenLanes);
@@ -30,7 +30,7 @@ struct ForwardResults {
   Strided denominators;
 };
 
-/// Writes what TokenFactors holds.
+/// Computes the TokenFactors: -d_o . o for each slice, and 1 / denominator.
 template <class Arch, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads)
     backward_preprocess(const __grid_constant__ ForwardResults results) {
@@ -63,7 +63,7 @@ struct KeyGradients {
   MutableStrided sums[2];
 };
 
-/// Sums d_q and d_k over the slices of the values. The grid is (tokens and heads, 2).
+/// Adds up the slices' partial results for d_q and d_k. The grid is (tokens x heads, 2).
 template <class Arch, class T>
 __global__ void __launch_bounds__(kTokenwiseThreads, 4)
     reduce_key_gradients(const __grid_constant__ KeyGradients gradients) {

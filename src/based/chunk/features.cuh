@@ -1,15 +1,15 @@
 // The Taylor weight as an inner product of 160 features of 16 dimensions.
 //
 // Products of dimensions are symmetric, so rotations of a vector x reach them all. Each shift d
-// from 0 to 4 gives two blocks of 16 features, with indices modulo 16:
+// from 0 to 4 gives two fragments of 16 features, with indices modulo 16:
 //
-//     shift      near block       far block
+//     shift      near fragment    far fragment
 //     0          x_i x_i          x_i x_(i+8) for i < 8, then eight times the constant
 //     1, 2, 3    x_i x_(i+d)      x_i x_(i+d+8)
 //     4          x_i x_(i+4)      x_i
 //
 // In fp16 a vector is first scaled by a power of two, `one`, which then also stands for the 1 in
-// the constant and linear features: all 160 are too large by one^2, and none overflows.
+// the constant and linear features: all 160 are multiplied by one^2, and none overflows.
 #pragma once
 
 #include "device/fragment.cuh"
@@ -18,7 +18,7 @@ namespace longwave::based {
 
 inline constexpr int kKeyDim = 16;
 inline constexpr int kShifts = 5;
-inline constexpr int kFeatureFrags = 2 * kShifts;  ///< each shift's near block, then its far one
+inline constexpr int kFeatureFrags = 2 * kShifts;  ///< each shift's near one, then its far one
 inline constexpr int kFeatures = kFeatureFrags * kFrag;
 
 /// Two registers of a fragment that hold dimensions i and i + 8.
@@ -26,7 +26,7 @@ struct Dimensions {
   Pair low;
   Pair high;
 
-  /// Those of lane `source`. Past the middle the halves change places.
+  /// Those of lane `source`. From `width` on, the rotation wraps around and swaps the halves.
   [[nodiscard]] __device__ Dimensions from_lane(int source, int width) const {
     const Pair a = __shfl_sync(kAllLanes, low, source, width);
     const Pair b = __shfl_sync(kAllLanes, high, source, width);
@@ -39,12 +39,12 @@ struct Dimensions {
   }
 };
 
-/// Of the lane's upper or lower row in a block whose columns are dimensions.
+/// Of the lane's upper or lower row in a fragment whose columns are dimensions.
 __device__ inline Dimensions row_dimensions(const Fragment& frag, int row) {
   return {frag.pairs[row], frag.pairs[row + 2]};
 }
 
-/// A vector with its 1.
+/// The vector (1, x), times the fp16 scale.
 struct Homogeneous {
   Dimensions vector;
   Pair one;
@@ -55,7 +55,7 @@ struct Features {
   Dimensions far;
 };
 
-/// As a byte permutation, so that the compiler does not branch on a condition that is a warp's own.
+/// A select by byte permutation, so that the compiler does not branch on a warp-uniform condition.
 __device__ inline Pair choose(bool first, Pair a, Pair b) {
   return __byte_perm(a, b, first ? 0x3210 : 0x7654);
 }
@@ -74,7 +74,7 @@ __device__ inline Features features_of(const Homogeneous& x, const Homogeneous& 
                        pick(linear || constant, y.one, y.vector.low))}};
 }
 
-/// The two elements of (1, x) whose product is feature `i` of a block, the lower index first.
+/// The two elements of (1, x) whose product is feature `i` of a fragment, the lower index first.
 __device__ inline int2 factors_of(int frag, int i) {
   const int shift = frag / 2;
   const bool far = frag % 2 == 1;
@@ -88,7 +88,7 @@ __device__ inline int2 factors_of(int frag, int i) {
   return {1 + min(i, other), 1 + max(i, other)};
 }
 
-/// The coefficients of a block's features i and i + 8 in 1 + s + s^2 / 2.
+/// The coefficients of a fragment's features i and i + 8 in 1 + s + s^2 / 2.
 __device__ inline RowValues coefficients(int frag, float scale) {
   const int shift = frag / 2;
   const bool far = frag % 2 == 1;
@@ -99,7 +99,7 @@ __device__ inline RowValues coefficients(int frag, float scale) {
   return far && shift == kShifts - 1 ? RowValues{scale, scale} : RowValues{square, square};
 }
 
-/// The `one` of fp16 vectors whose largest element has this magnitude.
+/// The scale, `one`, of fp16 vectors whose largest element has this magnitude.
 __device__ inline float vector_scale(float magnitude) { return pow2_scale<6>(fmaxf(magnitude, 1)); }
 
 __device__ inline Pair larger_magnitudes(Pair a, Pair b) {

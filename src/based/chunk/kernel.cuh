@@ -1,22 +1,30 @@
-// Based as a group-parallel scan. With features f such that w_ij = f(q_i) . f(k_j),
+// The main kernels of Based's chunkwise-parallel form. With features f such that
+// w_ij = f(q_i) . f(k_j),
 //
-//     o_i = f(q_i) M + sum over the chunk's j <= i of w_ij (v_j, 1),   M = sum of f(k_j) (v_j, 1)
+//     o_i = f(q_i) M                               inter-chunk
+//         + sum over j <= i of w_ij (v_j, 1)       intra-chunk
+//     M   = sum of f(k_j) (v_j, 1) over all tokens before the chunk
 //
-// where M runs over all tokens before the chunk, and the last column is the denominator.
-// summarise.cuh finds the M before each group. A replay takes it through the group's chunks.
+// where the last column is the denominator. prefix.cuh computes the prefix state, the M before each
+// group of chunks. A block starts from it, and its mainloop runs over the chunks of one group.
 //
-// The backward pass does this in both directions at once, and replays three times: for d_q with M,
-// and for d_k and d_v with the sums of f(q_i) times the gradients of numerator and denominator.
+// The backward kernel runs three jobs in one grid: d_q with M, and d_k and d_v, backwards in time,
+// with the sums of f(q_i) times the gradients of numerator and denominator.
 //
-// Roles      Two warpgroups answer 64 rows each. The first has half as many of the chunk's tokens
-//            to meet, and so also loads the chunks. A third holds M.
-// Shared     Two chunks, the own rows and the rounded M: 86 KB, and 121 KB on Hopper.
-// Barriers   chunk begins:   its data has arrived, and the buffers of the one before are free. Rows
-//                            store their results after it, while M is being published.
-//            first arrived:  stands in for that at the first chunk, where M loads before it waits.
-//            history ready:  M before the chunk is published. Rows meet the chunk's own tokens
-//                            first, which in the first chunk overlaps the wait for the scan.
-//                            An mbarrier: racecheck cannot follow a named one here in fp16.
+// Roles      Consumer warpgroups 0 and 1 compute 64 rows of each chunk. Under the causal mask
+//            warpgroup 0 has half the intra-chunk work, so it is also the cp.async producer.
+//            The state warpgroup keeps M in fp32 accumulators, and stores a 16-bit copy of it as
+//            the B operand of the consumers' inter-chunk GEMM.
+// Shared     Two pipeline stages, the row tiles and the copy of M: 86 KB, and 121 KB on Hopper.
+// Barriers   chunk_loaded        Named, all threads. The chunk's stage is full; the other stage
+//                                and the copy of M are free. The previous chunk's epilogue comes
+//                                after it, so as to overlap the store of the next copy.
+//            first_chunk_loaded  Named, producer to state warpgroup. At chunk 0 the latter only
+//                                arrives at chunk_loaded, loads its prefix state, then waits here.
+//            state_ready         State warpgroup to consumers: the copy of M is stored. They do
+//                                the intra-chunk GEMMs first, which at chunk 0 overlaps the prefix
+//                                scan. An mbarrier, as racecheck cannot follow a named barrier
+//                                here in fp16.
 #pragma once
 
 #include "based/chunk/key_gradient.cuh"
@@ -26,11 +34,13 @@
 
 namespace longwave::based {
 
+/// What a block computes: o, d_v, d_k or d_q.
 enum class Job : std::uint8_t { kOutput, kValueGradient, kKeyGradient, kQueryGradient };
 
 constexpr bool runs_backwards(Job job) {
   return job == Job::kValueGradient || job == Job::kKeyGradient;
 }
+/// d_q counts as one: the two jobs differ only in the direction of time.
 constexpr bool is_key_gradient(Job job) {
   return job == Job::kKeyGradient || job == Job::kQueryGradient;
 }
@@ -57,6 +67,8 @@ struct MainSharedStorage {
   __device__ ChunkStage<T>& chunk(unsigned index) { return chunks[index % 2]; }
 };
 
+/// The state warpgroup. Its prologue loads the prefix state. For each chunk it then stores the
+/// operand and adds the chunk to M. A sequence's last group ends by storing the final state.
 template <class Arch, Job TheJob, class T, bool Backwards>
 __device__ __forceinline__ void state_mainloop(const WorkTile<T, Backwards>& work, bool has_prefix,
                                                int warp) {
@@ -77,7 +89,7 @@ __device__ __forceinline__ void state_mainloop(const WorkTile<T, Backwards>& wor
   }
   StateAccumulator<Arch, T, Backwards> state(warp);
   const int earlier = work.group.index;
-  // A first group runs ahead, and so brings the code into L2 for the others.
+  // A first group skips the PDL wait. By running early it brings the code into L2 for the others.
   if (earlier > 0) {
     const int unscanned = work.params.groups.need_scan() ? 0 : earlier - 1;
     const PartialState& latest = work.partial_state(earlier - 1);
@@ -116,7 +128,8 @@ __device__ __forceinline__ void state_mainloop(const WorkTile<T, Backwards>& wor
   }
 }
 
-/// Starts a row warp's loads for a chunk, if there is such a chunk, as one group.
+/// Issues a consumer warp's loads for a chunk, if it exists, as one cp.async group. Each warp loads
+/// its row tiles, and warpgroup 0 also fills the pipeline stage.
 template <class Arch, Job TheJob, class T, bool Backwards>
 __device__ __forceinline__ void producer_load(const WorkTile<T, Backwards>& work, int chunk,
                                               int warp) {
@@ -143,6 +156,8 @@ __device__ __forceinline__ void producer_load(const WorkTile<T, Backwards>& work
   cp_async_commit();
 }
 
+/// A consumer warp. For each chunk: the next chunk's loads, the intra-chunk GEMMs, the inter-chunk
+/// GEMM and the epilogue.
 template <class Arch, Job TheJob, class T, bool Backwards>
 __device__ __forceinline__ void consumer_mainloop(const WorkTile<T, Backwards>& work,
                                                   bool has_prefix, int warp) {
@@ -188,7 +203,7 @@ template <class Arch, class T, Job TheJob>
 __device__ __forceinline__ void run_work_tile(const Params& params) {
   constexpr int kLaunch = launch_registers<Arch>(TheJob);
   constexpr int kReleased =
-      2 * (kFullRegisters - kLaunch);  // by each warpgroup of rows, for that of M
+      2 * (kFullRegisters - kLaunch);  // by each consumer, to the state warpgroup
   const WorkTile<T, runs_backwards(TheJob)> work{params, static_cast<int>(blockIdx.x)};
   if (work.groups_after >= 0) {
     const bool has_prefix = work.group.index > 0 || work.source().initial_state.data != nullptr;
@@ -200,7 +215,7 @@ __device__ __forceinline__ void run_work_tile(const Params& params) {
       state_mainloop<Arch, TheJob>(work, has_prefix, warp - kConsumerWarps);
     }
   }
-  pdl_wait();  // so that this kernel's end implies that one's
+  pdl_wait();  // so that this kernel cannot complete before the one ahead of it
 }
 
 template <class Arch, class T>
@@ -212,7 +227,7 @@ __global__ void __maxnreg__(launch_registers<Arch>(Job::kOutput))
 
 inline constexpr int kGradientJobs = 3;
 
-/// The grid is (groups and scans, jobs).
+/// The grid is (groups x head slices, jobs).
 template <class Arch, class T>
 __global__ void __launch_bounds__(kMainThreads, 1)
     chunk_backward(const __grid_constant__ Params params) {

@@ -1,11 +1,11 @@
-// The gradients of 64 rows x of a chunk, in one warpgroup: forwards of queries, backwards of keys.
+// A consumer warpgroup's 64 rows of d_q or, backwards in time, of d_k.
 //
-// With u a row's own extended value, and (y, z) the keys and extended values summed over,
+// With x a row's q or k, u its extended value, and (y, z) the source keys and extended values,
 //
 //     dx = scale sum of (u . z) (1 + scale x . y) y
 //
-// One of u and z is (v, 1), and the other weight * (d_o, offset). Over earlier chunks this is the
-// chain rule through x's features, whose gradients are the moments times u.
+// One of u and z is (v, 1), and the other weight * (d_o, offset). The inter-chunk term is the chain
+// rule through x's features, whose gradients are M u.
 #pragma once
 
 #include "based/chunk/work_tile.cuh"
@@ -16,7 +16,7 @@ namespace longwave::based {
 template <class Arch, class T, bool Backwards>
 class KeyGradientTile {
  public:
-  /// The warp takes the chunk's rows from `top` on.
+  /// `top` is the warp's first row in the chunk.
   __device__ KeyGradientTile(const Params& params, const RowTiles<T>& row_tiles,
                              const ChunkStage<T>& chunk, const LastColumn<Arch, T>& /*unused*/,
                              int top)
@@ -31,7 +31,7 @@ class KeyGradientTile {
     }
   }
 
-  /// Adds the 64 tokens from `token` on; of the rows' own, each row takes those up to itself.
+  /// Adds the sub-chunk that starts at `token`, under the causal mask.
   __device__ void add_intra_chunk(int token) {
     Accumulator scores[kSubChunkFrags];
     Accumulator d_scores[kSubChunkFrags];
@@ -61,12 +61,12 @@ class KeyGradientTile {
     gemm_wait<0>(Arch{}, dx_intra_);
   }
 
-  /// Adds all tokens before the chunk. Comes after `add_intra_chunk`.
+  /// Adds the term from M, for all tokens before the chunk. Call it after `add_intra_chunk`.
   __device__ void add_inter_chunk(const StateOperand<Arch, T>& state, const Phase& state_ready) {
     state_ready.wait();
     const float2 descale = kIsFloat16<T> ? state.descale : float2{1, 1};
     const RowValues last = last_of_u_ * (kIsFloat16<T> ? descale.y * pow2_inverse(descale.x) : 1);
-    // Two blocks at a time, so that one shift's product runs during the chain rule of another.
+    // Double-buffered, so that the next shift's GEMM overlaps this one's chain rule.
     Accumulator d_features[2][2];
     gemm_abt<Acc::kZeroInit>(Arch{}, d_features[0], u_, state.values);
     const Window x[2] = {Window::around(row_dimensions(x_[0], 0)),
@@ -96,7 +96,7 @@ class KeyGradientTile {
     dx_inter_ = generate([&](int e) { return dx[row_half(e)].x[e / 4][e % 2] * descale.x; });
   }
 
-  /// Nothing is left in flight.
+  /// The two functions above have waited for their GEMMs.
   __device__ void wait_for_gemms() {}
 
   __device__ void epilogue(const WorkTile<T, Backwards>& work, int chunk, RowTiles<T>& /*unused*/) {
@@ -113,8 +113,8 @@ class KeyGradientTile {
   }
 
  private:
-  /// The dimensions that a lane's features of one row involve: its own two and the next four, in
-  /// each half.
+  /// The dimensions that a lane's features of one row involve: in each half of the vector, the
+  /// lane's two and the next four.
   struct Window {
     float x[2][2 + kShifts - 1];
 
@@ -133,7 +133,7 @@ class KeyGradientTile {
       return window;
     }
 
-    /// Adds to the lane's own dimensions what other lanes have summed for them.
+    /// Adds to the lane's two dimensions the partial sums that other lanes hold for them.
     __device__ void reduce_across_lanes() {
 #pragma unroll
       for (int i = 2; i < 6; ++i) {
@@ -145,7 +145,8 @@ class KeyGradientTile {
     }
   };
 
-  /// These gradients have no bound, so each row is scaled by what it holds.
+  /// The scores' gradients have no bound known in advance. So, as in online softmax, each row's
+  /// scale follows its largest magnitude so far, and the accumulator is rescaled with it.
   __device__ void rescale_rows(Accumulator (&d_scores)[kSubChunkFrags]) {
     const RowValues bounds = lane_bounds(d_scores);
     RowValues change;
@@ -180,7 +181,7 @@ class KeyGradientTile {
   Fragment u_[kSliceFrags];
   RowValues last_of_u_{1, 1};
   RowValues weight_of_u_{1, 1};
-  Accumulator dx_intra_[1] = {};  ///< from the chunk; in fp16, too large by `row_scale_`
+  Accumulator dx_intra_[1] = {};  ///< in fp16, multiplied by `row_scale_`
   RowValues row_scale_{0x1p80F, 0x1p80F};
   Accumulator dx_inter_{};
 };

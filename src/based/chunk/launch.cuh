@@ -30,7 +30,8 @@ inline MutableStrided last_column(const std::optional<MutableTensorView>& states
   return column;
 }
 
-/// All that the two passes have in common.
+/// The parameters that forward and backward share. Chooses the group size and allocates the partial
+/// states; `other_bytes` is further workspace that counts against the limit.
 template <class Args>
 Params make_params(const Args& args, const Passes& passes, std::int64_t other_bytes,
                    GpuCall& call) {
@@ -58,14 +59,15 @@ Params make_params(const Args& args, const Passes& passes, std::int64_t other_by
   return params;
 }
 
-/// Launches what comes before a replay, if there are groups to sum over.
+/// Launches the kernels of prefix.cuh, if a sequence can have more than one group.
 template <class Arch, class T>
 void launch_prefix_states(const Params& params, bool pdl, GpuCall& call) {
   const ScanGroups& groups = params.groups;
   if (groups.partial_states() > 0) {
-    // Dense sequences' last groups have the last numbers, and need no summary. Where they would
-    // leave multiprocessors idle, they sum one chunk all the same: that spreads the scan's blocks
-    // evenly, so that the replay fits beside each, and its first groups can run ahead.
+    // Dense sequences' last groups come last in the grid, and need no partial state. If leaving
+    // them out would idle multiprocessors, they stay as padding. The blocks of `prefix_scan` are
+    // then spread evenly, so that a block of the main kernel has room beside each, and first groups
+    // can start early.
     const bool pads_grid = params.direction_count == 1 && groups.need_scan() &&
                            groups.numbers() * params.head_slices() <= call.device().multiprocessors;
     const int numbers =

@@ -1,5 +1,5 @@
-// Weighted sums of values for 64 rows of a chunk, in one warpgroup: forwards the outputs of
-// queries, backwards the gradients of the values of keys.
+// A consumer warpgroup's 64 rows of o or, backwards in time, of d_v. Both are sums of values, with
+// weights 1 + s + s^2 / 2.
 #pragma once
 
 #include "based/chunk/work_tile.cuh"
@@ -11,7 +11,7 @@ namespace longwave::based {
 template <class Arch, class T, bool Backwards>
 class OutputTile {
  public:
-  /// The warp takes the chunk's rows from `top` on.
+  /// `top` is the warp's first row in the chunk.
   __device__ OutputTile(const Params& params, const RowTiles<T>& row_tiles,
                         const ChunkStage<T>& chunk, const LastColumn<Arch, T>& ones, int top)
       : params_(params),
@@ -24,7 +24,7 @@ class OutputTile {
     }
   }
 
-  /// Adds the 64 tokens from `token` on; of the rows' own, each row takes those up to itself.
+  /// Adds the sub-chunk that starts at `token`, under the causal mask.
   __device__ void add_intra_chunk(int token) {
     Accumulator scores[kSubChunkFrags];
     gemm_abt<Acc::kZeroInit>(Arch{}, scores, x_, chunk_.keys, token);
@@ -46,13 +46,14 @@ class OutputTile {
     accumulate(weights, chunk_.values, ones_, token);
   }
 
-  /// Adds all tokens before the chunk. Comes after `add_intra_chunk`.
+  /// Adds f(x) M, for all tokens before the chunk. Call it after `add_intra_chunk`.
   __device__ void add_inter_chunk(const StateOperand<Arch, T>& state, const Phase& state_ready) {
     Fragment features[kFeatureFrags];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const Pair one = pack<T>(one_.x[row], one_.x[row]);
-      // Columns are dimensions here, two a lane: even rotations move lanes, odd ones also halves.
+      // Columns are dimensions here, two a lane. An even rotation is a shuffle, and an odd one
+      // takes half a register from each of the even rotations around it.
       Dimensions x[kShifts] = {row_dimensions(x_[0], row)};
       if constexpr (kIsFloat16<T>) {
         x[0] = x[0].times<T>(one);
@@ -80,10 +81,10 @@ class OutputTile {
     wait_for_gemms();
   }
 
-  /// Returns when the chunk and the moments have been read.
+  /// After this the pipeline stage and the state operand may be overwritten.
   __device__ void wait_for_gemms() { gemm_wait<0>(Arch{}, acc_); }
 
-  /// `staging` turns fragments into whole lines.
+  /// Normalises and stores the rows, through `staging` so that the stores are coalesced.
   __device__ void epilogue(const WorkTile<T, Backwards>& work, int chunk, RowTiles<T>& staging) {
     const bool divide = !Backwards && params_.use_norm;
     const int rows = work.tokens_from(chunk) - top_;
@@ -118,7 +119,8 @@ class OutputTile {
     }
   }
 
-  /// Scales the sums as the products with moments that are too large by `state_scales` will be.
+  /// Rescales the accumulator to match the inter-chunk GEMM, whose state operand is multiplied by
+  /// `state_scales` and whose features by one^2.
   __device__ void rescale_for_state(float2 state_scales) {
     const RowValues squares{one_.x[0] * one_.x[0], one_.x[1] * one_.x[1]};
     const RowValues ratio{squares.x[0] * pow2_inverse(row_scale_.x[0]),
@@ -129,7 +131,7 @@ class OutputTile {
   }
 
   __device__ void choose_row_scales() {
-    // A weight divided by its denominator is at most 1.
+    // Backward weights are divided by their denominator, and so at most 1 whatever the keys.
     const float key_max = Backwards && params_.use_norm ? 0 : chunk_.key_max();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -148,9 +150,10 @@ class OutputTile {
   Fragment x_[1];
   ExtendedAccumulator acc_ = {};
   RowValues one_{1, 1};
-  /// Weights and sums are too large by this power of two, which keeps fp16 weights in range.
+  /// The power of two by which a row's weights and accumulator are multiplied, for the range of
+  /// fp16.
   RowValues row_scale_{1, 1};
-  float totals_to_values_ = 1;  ///< brings the totals to that unit
+  float totals_to_values_ = 1;  ///< converts the totals to that scale
 };
 
 }  // namespace longwave::based

@@ -1,8 +1,12 @@
-// The moments of whole groups, and their running sums.
+// The prefix states, in two kernels. `compute_partial_states` sums M = f(k)^T (v, 1) over each
+// group alone, and `prefix_scan` turns these partial states into running sums, in place.
 //
-// Roles      A warpgroup holds M. Two more warps load chunks.
-// Shared     Four chunks: 88 KB, and 104 KB on Hopper.
-// Barriers   chunk begins:  its data has arrived, and the buffer of the one before is free.
+// In `compute_partial_states`:
+//
+// Roles      A consumer warpgroup accumulates M. Two producer warps load chunks by cp.async.
+// Shared     Four pipeline stages of a chunk each: 88 KB, and 104 KB on Hopper.
+// Barriers   chunk_loaded   Named, all threads. The chunk's stage is full, and the previous
+//                           chunk's is free.
 #pragma once
 
 #include "based/chunk/state.cuh"
@@ -26,10 +30,12 @@ __device__ void compute_partial_state(const Params& params, int block) {
   if (work.groups_after <= 0 && params.groups.sequences.packed()) {
     return;
   }
-  // A last group only holds its place for a while; see `launch_prefixes`.
+  // A dense sequence's last group only pads the grid: see `launch_prefix_states`. It runs one chunk
+  // and stores nothing.
   const int chunks = work.groups_after > 0 ? work.chunks : 1;
   auto& shared = shared_memory<PartialSharedStorage<Arch, T>>();
   if (warp_index() >= kWarpgroupWarps) {
+    // The producer warps.
     const int thread = static_cast<int>(threadIdx.x % kPartialProducerThreads);
 #pragma unroll 1
     for (int ahead = 0; ahead < chunks + kPartialStages - 1; ++ahead) {
@@ -51,6 +57,7 @@ __device__ void compute_partial_state(const Params& params, int block) {
     return;
   }
 
+  // The consumer warpgroup.
   shared.last_column.set(static_cast<int>(threadIdx.x), 1);
   StateAccumulator<Arch, T, Backwards> state(warp_index());
 #pragma unroll 1
@@ -64,12 +71,12 @@ __device__ void compute_partial_state(const Params& params, int block) {
   }
 }
 
-/// The grid is (groups and scans, directions).
+/// The grid is (groups x head slices, directions).
 template <class Arch, class T>
 __global__ void __launch_bounds__(kPartialThreads, 2)
     compute_partial_states(const __grid_constant__ Params params) {
   static_assert(sizeof(PartialSharedStorage<Arch, T>) <= Arch::kSharedLimit);
-  // In this order, a replay that has started may read the tokens' factors.
+  // Wait first: the main kernel may then read the token factors as soon as it starts.
   pdl_wait();
   pdl_launch_dependents();
   if (blockIdx.y == 0) {
@@ -84,11 +91,11 @@ inline constexpr int kStateQuads = sizeof(PartialState) / sizeof(float4);
 
 inline constexpr int kScanQuads = 2 * kScanThreads;  ///< of a block
 
-/// A thread follows twice four numbers through the summaries of one sequence. The grid is
-/// (sequences and scans of both directions, parts of a summary).
+/// An inclusive scan over the partial states of one sequence, two float4 a thread. The grid is
+/// (sequences x directions x head slices, parts of a state).
 ///
-/// Its loads wait in shared memory, not in registers. So a block of the replay fits beside it, and
-/// can begin on its first chunk.
+/// Loads are staged in shared memory, not in registers. That leaves room on the multiprocessor for
+/// a block of the main kernel, which under PDL can begin its first chunk.
 template <class Arch>
 __global__ void __maxnreg__(32) prefix_scan(const __grid_constant__ Params params) {
   constexpr int kLoadsInFlight = 12;

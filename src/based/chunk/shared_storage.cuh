@@ -1,4 +1,4 @@
-// What Based's scan kernels keep in shared memory.
+// What the chunk kernels keep in shared memory, and the tile helpers that they share.
 #pragma once
 
 #include "based/chunk/features.cuh"
@@ -11,7 +11,7 @@ namespace longwave::based {
 inline constexpr int kSlice = 64;
 inline constexpr int kSliceFrags = kSlice / kFrag;
 
-/// The tokens of a chunk that one warpgroup answers, or meets at a time.
+/// A sub-chunk: the rows of one consumer warpgroup, and the columns of one intra-chunk GEMM.
 inline constexpr int kSubChunk = kWarpgroupRows;
 inline constexpr int kSubChunkFrags = kSubChunk / kFrag;
 
@@ -21,7 +21,7 @@ struct alignas(16) TokenFactors {
   float offsets[kChunk];  ///< -d_o . o, over the columns of the slice
 };
 
-/// The tokens of a chunk, as they enter sums.
+/// A pipeline stage: one chunk of k and v or, backwards in time, of q and d_o.
 template <class T>
 struct ChunkStage {
   Tile<T, kChunk, kSlice> values;
@@ -29,7 +29,8 @@ struct ChunkStage {
   TokenFactors factors;                             ///< in the backward pass
   alignas(16) float warp_key_max[kWarpgroupWarps];  ///< in fp16
 
-  /// Each of the `Threads` threads that loaded the keys looks at what it loaded. A barrier follows.
+  /// Finds the keys' largest magnitude, for fp16 scaling. Each of the `Threads` producer threads
+  /// reads only what it loaded itself, so a barrier is needed after this, but not before.
   template <int Threads>
   __device__ void reduce_key_max(int thread) {
     if constexpr (kIsFloat16<T>) {
@@ -55,25 +56,26 @@ struct ChunkStage {
 template <class Arch, class T>
 using LastColumn = ExtraColumn<Arch, T, kChunk>;
 
-/// The 16 rows that a warp answers.
+/// The inputs of a consumer warp's 16 rows.
 template <class T>
 struct RowTiles {
-  Tile<T, kFrag, kSlice> values;  ///< loaded to differentiate, and otherwise on their way out
+  Tile<T, kFrag, kSlice> values;  ///< an input of d_q and d_k; else the epilogue's staging
   Tile<T, kFrag, kKeyDim> keys;
 };
 
-/// The moments of all earlier tokens, times their coefficients, rounded for the tensor cores.
+/// The state times its Taylor coefficients, in 16 bits: the B operand of the inter-chunk GEMM.
 template <class Arch, class T>
 struct StateOperand {
   Tile<T, kFeatures, kSlice> values;
   ExtraColumn<Arch, T, kFeatures> rounded_totals;  ///< for outputs
   float totals[kFeatures];                         ///< for gradients
-  /// fp16 only, for values and totals: each warp's bound on them, and what undoes their scaling.
+  /// fp16 only, for values and totals: each warp's bound on them, and the inverses of their scales.
   alignas(16) float bounds[2][kWarpgroupWarps];
   float2 descale;
 };
 
-/// Zeroes the weights of a span's tokens that come after the row; the warp's rows start at `top`.
+/// Zeroes the weights of tokens after the row. `top` is the warp's first row, counted from the
+/// start of the sub-chunk.
 __device__ inline void apply_causal_mask(Fragment (&weights)[kSubChunkFrags], int top) {
   if (top < kSubChunk) {
 #pragma unroll
@@ -92,8 +94,8 @@ __device__ inline void scale_rows(ExtendedAccumulator& acc, const RowValues& of_
   }
 }
 
-/// For each of the lane's rows, the sum of the lane's magnitudes: at most 16 times their maximum,
-/// which is twice as slow to find.
+/// An upper bound on the lane's magnitudes in each of its rows: their sum. That is at most 16 times
+/// their maximum, which is twice as slow to find.
 __device__ inline RowValues lane_bounds(const Accumulator (&frags)[4]) {
   RowValues bounds{-0.0F, -0.0F};
 #pragma unroll

@@ -1,7 +1,8 @@
-// The running sums of key features times values, in one warpgroup.
+// The state M = sum of f(k) (v, 1), in the fp32 accumulators of one warpgroup.
 //
-// Warp w holds the two blocks of shift w, and one of the last shift. Only warps 0 and 1 own that
-// third block; the others repeat it, because a warpgroup's product has 64 rows.
+// M has ten fragments of 16 features (features.cuh). Warp w holds the two of shift w, and warps 0
+// and 1 also one each of the last shift. Warps 2 and 3 compute a third fragment that is never read,
+// because a warpgroup's GEMM has 64 rows.
 #pragma once
 
 #include "based/chunk/tuning.h"
@@ -11,7 +12,7 @@
 
 namespace longwave::based {
 
-/// What a replay needs of the moments' last column.
+/// The form in which consumers need the state's last column: not at all, in 16 bits, or in fp32.
 enum class Totals : std::uint8_t { kNone, kRounded, kExact };
 
 template <class Arch, class T, bool Backwards>
@@ -21,7 +22,8 @@ class StateAccumulator {
 
   __device__ static void sync_warpgroup() { NamedBarrier{1, kWarpgroupThreads}.arrive_and_wait(); }
 
-  /// Comes before `update`. To replace the sums, all loads can be in flight at once.
+  /// Loads or adds a partial state; call it before `update`. With kZeroInit no load waits for an
+  /// addition, so all can be in flight at once.
   template <Acc Mode>
   __device__ void load(const PartialState& partial) {
     const auto combine = [](auto& sum, const auto& x) { sum = Mode == Acc::kAdd ? sum + x : x; };
@@ -51,7 +53,7 @@ class StateAccumulator {
     });
   }
 
-  /// Adds the state that the sequence starts from. Comes before `update`.
+  /// Adds the sequence's initial state. Call it before `update`.
   __device__ void add_initial_state(const WorkTile<T, Backwards>& work) {
     const Strided& states = work.source().initial_state;
     const float* totals = states.at<float>(work.group.sequence, work.head) + work.params.value_dim;
@@ -65,7 +67,7 @@ class StateAccumulator {
   __device__ void store_final_state(const WorkTile<T, Backwards>& work) {
     rescale({1, 1});
     if (!Backwards && warp_ == 0) {
-      // The zeros that fill the last chunk have been counted as tokens.
+      // The last chunk's zero padding was counted as tokens by the constant feature: subtract it.
       acc_[1].totals[2] += static_cast<float>(work.tokens_from(work.chunks));
     }
     const MutableStrided& column = work.source().final_totals;
@@ -79,7 +81,8 @@ class StateAccumulator {
                       });
   }
 
-  /// Forwards, `last_column` holds ones. Backwards, this fills it.
+  /// M += f(keys)^T (values, last_column) for one chunk. Forwards `last_column` holds ones;
+  /// backwards this function fills it with the offsets.
   __device__ __forceinline__ void update(const ChunkStage<T>& chunk,
                                          LastColumn<Arch, T>& last_column) {
     float one = 1;
@@ -114,11 +117,12 @@ class StateAccumulator {
       for (int i = 0; i < kWarpFrags; ++i) {
         gemm_ab(Arch{}, acc_[i], features[i], chunk.values, last_column, token);
       }
-      gemm_wait<kWarpFrags>(Arch{});  // frees the features of the step before
+      gemm_wait<kWarpFrags>(Arch{});  // frees the previous step's A operands
     }
     gemm_wait<0>(Arch{}, acc_[0], acc_[1], acc_[2]);
   }
 
+  /// Stores M times its Taylor coefficients, in 16 bits, for the consumers.
   template <Totals Wanted>
   __device__ void store_operand(StateOperand<Arch, T>& operand, float scale) {
     float2 scales{1, 1};
@@ -132,7 +136,8 @@ class StateAccumulator {
         store_fragment(operand.values, kFrag * frag, kFrag * i,
                        round_to<T>(acc.values[i] * (factors * scales.x)));
       }
-      // Two lanes of a row's four take one of their two rows each.
+      // Of the four lanes that hold the same two totals, the first stores one and the second the
+      // other.
       const bool lower = column_of(0) == 2;
       const int row = kFrag * frag + row_of(0) + (lower ? 8 : 0);
       const float upper_total = acc.totals[0] * factors[0];
@@ -154,7 +159,7 @@ class StateAccumulator {
     return warp_max(largest_of_four(x + 4 * lane_index()));
   }
 
-  /// Calls `visit(acc, index among the feature frags)` for each block that the warp owns.
+  /// Calls `visit(acc, index of the feature fragment)` for the warp's fragments of M.
   template <class Visit>
   __device__ void for_each_frag(Visit visit) {
     visit(acc_[0], 2 * warp_);
@@ -194,6 +199,7 @@ class StateAccumulator {
     }
   }
 
+  /// Changes the powers of two by which the accumulators are multiplied. fp16 only.
   __device__ void rescale(float2 scales) {
     if (kIsFloat16<T> && (scales.x != scales_.x || scales.y != scales_.y)) {
       const float2 ratio{scales.x * pow2_inverse(scales_.x), scales.y * pow2_inverse(scales_.y)};
@@ -205,7 +211,7 @@ class StateAccumulator {
     }
   }
 
-  /// The factors that bring the values' sums and the totals into the range of fp16.
+  /// The factors that bring the value columns and the last column into the range of fp16.
   __device__ float2 operand_scales(StateOperand<Arch, T>& operand, float scale) {
     float2 lane_max{0, 0};
     for_each_frag([&](const ExtendedAccumulator& acc, int frag) {
@@ -229,9 +235,9 @@ class StateAccumulator {
     return {scales.x * descale.x, scales.y * descale.y};
   }
 
-  /// Calls `visit(sum, stored, coefficient, copy)` for each sum that has a place in `states`. The
-  /// constant feature has eight copies, which together have the coefficient 1. The last column is
-  /// at `totals`, unless that is null.
+  /// Calls `visit(sum, stored, coefficient, copy)` for each accumulator element that the public
+  /// state layout has. The constant feature has eight copies, which together have the coefficient
+  /// 1. The last column is at `totals`, unless that is null.
   template <class States, class Float, class Visit>
   __device__ void for_each_in_state(const WorkTile<T, Backwards>& work, const States& states,
                                     Float* totals, std::int64_t totals_stride, Visit visit) {
@@ -263,7 +269,7 @@ class StateAccumulator {
 
   ExtendedAccumulator acc_[kWarpFrags] = {};  ///< only even totals are read
   int warp_;
-  float2 scales_{1, 1};  ///< by which values and totals are too large, as the fp16 operands are
+  float2 scales_{1, 1};  ///< of the value columns and the totals, from the fp16 operands
 };
 
 }  // namespace longwave::based

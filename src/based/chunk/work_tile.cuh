@@ -1,8 +1,9 @@
-// What a block of the scan kernels works on.
+// The chunk kernels' parameters, and the work tile of one block.
 //
-// The gradients of k and v sum over later tokens where everything else sums over earlier ones.
-// Their blocks read the sequence backwards, through negative strides, and are then causal like the
-// rest.
+// A target token's result is a sum over source tokens. For o and d_q the targets are queries and
+// the sources earlier keys; for d_k and d_v the targets are keys and the sources later queries.
+// Blocks of the second kind read the sequence backwards, through negative strides, and are then
+// causal like the rest.
 #pragma once
 
 #include "based/chunk/shared_storage.cuh"
@@ -12,7 +13,8 @@
 
 namespace longwave::based {
 
-/// The moments of some tokens in the workspace, in the order of the registers that hold them.
+/// One group's contribution to the state, in the workspace, in the accumulators' register order.
+/// `prefix_scan` replaces it by the sum up to and including that group.
 struct PartialState {
   struct Rows {
     StoredAccumulator values[kSliceFrags];
@@ -21,23 +23,24 @@ struct PartialState {
   Rows frags[kFeatureFrags];
 };
 
-/// What is summed in one direction of time: forwards k, v and the states; backwards q, d_o and the
+/// The sources of one direction of time: forwards k, v and the states; backwards q, d_o and the
 /// states' gradients.
 struct Direction {
   Strided keys;
   Strided values;
   Strided initial_state;  ///< may be null, like the next; their last axes are dense
   MutableStrided final_state;
-  /// Its last column. Backwards each slice has a part of that, so the axes are (N, scans, rows).
+  /// The final state's last column. Backwards each slice writes a partial result, so the axes are
+  /// (N, head slices, rows).
   MutableStrided final_totals;
 };
 
 struct Params {
   Direction directions[2];
   MutableStrided values_out;     ///< o or d_v
-  MutableStrided keys_out[2];    ///< (B, T, scans, K): each slice's part of d_q and d_k
+  MutableStrided keys_out[2];    ///< (B, T, head slices, K): partial d_q and d_k
   MutableStrided denominators;   ///< may be null
-  PartialState* partial_states;  ///< (summaries, directions, heads, slices)
+  PartialState* partial_states;  ///< (groups, directions, heads, slices)
   float* token_factors;  ///< (slices + 1, B, heads, T): each slice's offsets, then the weights
   ScanGroups groups;
   int batch;
@@ -49,7 +52,7 @@ struct Params {
   float scale;
   bool use_norm;
 
-  /// Independent scans of one sequence in one direction.
+  /// A head slice is 64 value columns of one head. Each has a state, independent of the others.
   [[nodiscard]] constexpr int head_slices() const { return heads * slices; }
 
   [[nodiscard]] constexpr std::int64_t token_heads() const {
@@ -57,7 +60,7 @@ struct Params {
   }
 };
 
-/// One group of one head, and 64 of its value columns.
+/// One group of chunks of one head slice.
 template <class T, bool Backwards>
 struct WorkTile {
   const Params& params;
@@ -70,7 +73,7 @@ struct WorkTile {
   Group group = params.groups[block / params.head_slices()];
   Span span = params.groups.sequences[group.sequence];
   int groups_after = params.groups.count(span.length) - 1 - group.index;
-  /// Counted in the direction of the work, from the sequence's start or end.
+  /// The group's first token, counted from the sequence's start or, backwards, from its end.
   int first = groups_after < 0 ? 0 : group.index * params.groups.tokens;
   int chunks = ceil_div(min(span.length - first, params.groups.tokens), kChunk);
 
@@ -99,7 +102,8 @@ struct WorkTile {
                         head_slice];
   }
 
-  // `Threads` threads start these loads together; `thread` counts them.
+  // `Threads` threads issue each of these cp.async loads together; `thread` is the index among
+  // them.
 
   /// A chunk's rows from `top` on.
   template <int Threads, int Rows>

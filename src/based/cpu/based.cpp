@@ -38,7 +38,7 @@ Vector followed_by(const TensorView& row, float last) {
   return y;
 }
 
-/// Calls `sweep` with a memory that begins as `first` and is left in `last`.
+/// Calls `sweep` with a state that is loaded from `first`, and then stored to `last`.
 template <class Args, class Sweep>
 void with_state(const Args& args, const Head& head, Moments::Of side,
                 const std::optional<TensorView>& first,
@@ -98,7 +98,7 @@ void backward_to_queries(const BasedBackwardArgs& args, const Head& head) {
   with_state(args, head, Moments::Of::kKeys, args.initial_state, std::nullopt, sweep);
 }
 
-/// The mirror image: a key attends to the queries from it on, whose values are their gradients.
+/// Backwards in time: a key attends to the queries from it on, with their gradients as values.
 void backward_to_keys(const BasedBackwardArgs& args, const Head& head) {
   const auto sweep = [&](auto& future) {
     for (int t = head.span.length - 1; t >= 0; --t) {

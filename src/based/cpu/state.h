@@ -9,7 +9,7 @@
 #include "cpu/elements.h"
 #include "cpu/math.h"
 
-// Two ways to remember pairs (x, y) on the CPU. Keys x and probes z begin with a 1, so that
+// The CPU's two forms of state over pairs (x, y). Keys x and queries z begin with a 1, so that
 // z . x = 1 + s and the weight is w = (1 + (z . x)^2) / 2. Both have:
 //
 //     add(x, y)
@@ -47,7 +47,8 @@ class KvCache {
 /// a <= b, with the terms a = b > 0 halved.
 class Moments {
  public:
-  /// The half goes with the queries, which read a state and are added to its gradient.
+  /// The factor 1/2 belongs to the queries' features: it applies when they read a state, and when
+  /// they are added to a state's gradient.
   enum class Of : std::uint8_t { kKeys, kQueries };
 
   Moments(Of side, int key_dim, std::int64_t columns)

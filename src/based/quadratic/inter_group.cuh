@@ -1,11 +1,11 @@
-// What the earlier groups add to a pass, from their moments N (summaries.cuh). With N_ab = N_ba,
-// a from 0 to K and b from 1 to K:
+// The inter-group term of a pass, from the prefix state N (prefix.cuh). With N_ab = N_ba, a from 0
+// to K and b from 1 to K:
 //
 //     value pass:  N_00 + sum over b of x_b N_0b + sum over a > 0 and b of x_a x_b N_ab / 2
 //     key pass:    result_b = scale sum over a of x_a (N_ab . y)
 //
-// The rows N_ab of one a are a slab, which takes the place of 32 other tokens. Products run in
-// tf32, which holds moments of any size; the last column is taken on CUDA cores.
+// A slab is the rows N_ab of one a: the B operand of one mainloop step. MMAs are in tf32, which has
+// the range for any state; the last column is computed on CUDA cores.
 #pragma once
 
 #include "based/quadratic/prefix.cuh"
@@ -23,8 +23,8 @@ struct alignas(16) Slab {
   float lasts[kBasedMaxStateKeyDim];
 };
 
-/// Adds one group's history to the sums of a block whose warps own 16 tokens each. All its threads
-/// take part. Slabs stream through two stages, with one barrier each.
+/// Adds the inter-group term to the accumulators of a block whose warps have 16 tokens each. All
+/// its threads take part. Slabs stream through two pipeline stages, with one barrier each.
 template <class T, Kind What, int Warps>
 struct InterGroup {
   static constexpr int kKeyFrags = kBasedMaxStateKeyDim / kFrag;
@@ -106,8 +106,8 @@ struct InterGroup {
   }
 
  private:
-  /// Whether block j of slab a is read. A value pass leaves out the blocks below the diagonal, and
-  /// counts their mirror images in full.
+  /// Whether fragment j of slab a is read. A value pass leaves out the fragments below the
+  /// diagonal, and counts their mirror images in full.
   [[nodiscard]] __device__ bool needs(int a, int j) const {
     return kFrag * j < pass.key_dim && (What == Kind::kKeys || a <= kFrag * (j + 1));
   }

@@ -1,5 +1,6 @@
-// One kernel sums each group alone, into the slot of the step after it; the last step's sum, if it
-// is wanted, waits in the slot of step 0. A second kernel adds the slots up in place and in order.
+// One kernel writes each group's partial state to the slot of the next step; the last step's, if
+// the final state needs it, goes to the slot of step 0. A second kernel scans the slots in place
+// and in order.
 
 #include <algorithm>
 
@@ -34,8 +35,8 @@ struct Stage {
   float gains[kTokens], lasts[kTokens];
 };
 
-/// A thread's share of a stage's short vectors and factors, on its way through registers: one
-/// channel of eight tokens, and the factors of one. All are zero past the last token.
+/// A thread's part of a stage's short vectors and factors, prefetched into registers: one channel
+/// of eight tokens, and the factors of one. All are zero past the last token.
 template <class T>
 struct Prefetch {
   static constexpr int kCount = kTokens / kWarps;

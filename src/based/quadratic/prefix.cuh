@@ -1,4 +1,5 @@
-// What a pass has met before each group of kGroup tokens, summed into moments in a state's layout:
+// The prefix state of each group of kGroup tokens, in a state's public layout. Over the source
+// tokens of the groups that a pass visits earlier,
 //
 //     N_ab = sum of x'_a x'_b y'
 //
@@ -37,7 +38,7 @@ struct PrefixStates {
     return data + (slot * pass.heads + head) * state_rows(pass.key_dim) * (pass.value_dim + 1);
   }
 
-  /// The history of the group that `tokens` lie in; null if it has none.
+  /// The prefix state of the group that `tokens` lie in; null if it has none.
   [[nodiscard]] __device__ const float* prefix_of(const Pass& pass, const TokenRange& tokens,
                                                   int head) const {
     const int group_step = step(pass, tokens);
@@ -47,8 +48,8 @@ struct PrefixStates {
   }
 };
 
-/// Launches the kernels that fill the summaries and `after`, for 16-bit tensors and K up to 32.
-/// With one group and no states there is nothing to launch or to allocate.
+/// Launches the kernels that write the prefix states and `after`, for 16-bit tensors and K up to
+/// 32. With one group and no states there is nothing to launch or to allocate.
 PrefixStates prepare_prefix_states(const Pass& pass, DType dtype, States before, States after,
                                    GpuCall& call);
 

@@ -1,11 +1,11 @@
-// The passes of passes.cuh pair by pair. With s = scale q . k, a pass sums rows of the other side,
-// each with a coefficient:
+// The quadratic form: the passes of passes.cuh as in FlashAttention. With s = scale q . k, a pass
+// sums source rows, each with a coefficient:
 //
 //     value pass:  values' times (1 + s + s^2 / 2) gain'
 //     key pass:    keys' times scale (1 + s) (gain gain' values . values' + last last')
 //
-// On tensor cores and for K up to 32, a token meets only its own group like that, and the rest
-// through their moments (history.cuh).
+// On tensor cores and for K up to 32, that covers only the target's group of tokens. Other groups
+// contribute through a prefix state (inter_group.cuh).
 
 #include <cstdint>
 #include <optional>
@@ -31,7 +31,7 @@ constexpr int kTargetRows = kWarps * kFrag;
 constexpr int kSourceRows = kWarpThreads;
 constexpr int kSourceFrags = kSourceRows / kFrag;
 
-/// `keys` is the product of the two tokens' keys, and `values` that of their values.
+/// `keys` is the dot product of the two tokens' keys, and `values` that of their values.
 template <Kind What>
 __device__ float coefficient(const Pass& pass, float keys, float values, Factors target,
                              Factors source) {
@@ -44,8 +44,9 @@ __device__ float coefficient(const Pass& pass, float keys, float values, Factors
   }
 }
 
-/// The unit, a power of two, in which each of a lane's two rows counts its coefficients and sums.
-/// It follows the largest coefficient so far, and so keeps them all in the range of fp16.
+/// The power of two by which the coefficients and the accumulator of each of a lane's two rows are
+/// divided. Like the running maximum of online softmax, it follows the largest coefficient so far,
+/// which keeps them all in the range of fp16.
 struct RowScales {
   RowValues descales{0x1p-120F, 0x1p-120F};
 
@@ -108,7 +109,7 @@ __device__ void gemm_scores(Accumulator (&products)[kSourceFrags],
   }
 }
 
-/// sums += coefficients `source`, for the first `width` columns.
+/// acc += coefficients `source`, for the first `width` columns.
 template <class T, int Width>
 __device__ void gemm_accumulate(Accumulator (&acc)[Width / kFrag],
                                 const Accumulator (&coefficients)[kSourceFrags],
@@ -126,17 +127,17 @@ __device__ void gemm_accumulate(Accumulator (&acc)[Width / kFrag],
   }
 }
 
-/// A pass on tensor cores. A block owns 64 tokens of a head, 16 a warp, and streams the tokens that
-/// they meet through two stages of 32.
+/// A pass on tensor cores. A block has 64 target tokens of a head, 16 a warp. Its mainloop streams
+/// the source tokens through a cp.async pipeline of two stages of 32, with one barrier a stage.
 ///
 /// Shared memory: 256 bytes for each of KeyWidth, and as many (144 in a value pass) for each of
-/// ValueWidth, and 19 KB for a history; 97 KB at most.
+/// ValueWidth, and 19 KB for the inter-group term; 97 KB at most.
 template <class T, Kind What, int KeyWidth, int ValueWidth>
 __global__ void __launch_bounds__(kThreads)
     quadratic_mma(const __grid_constant__ QuadraticParams params) {
   const Pass& pass = params.pass;
   auto& shared = shared_memory<SharedStorage<T, What, KeyWidth, ValueWidth>>();
-  // The tiles that meet the most tokens start first.
+  // The tiles with the longest mainloops start first.
   const unsigned block = pass.for_keys ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   const int head = static_cast<int>(block % pass.heads);
   const TokenRange tile =
@@ -177,6 +178,7 @@ __global__ void __launch_bounds__(kThreads)
   Accumulator acc[(What == Kind::kKeys ? KeyWidth : ValueWidth) / kFrag] = {};
   RowValues totals{};
   RowScales row_scales;
+  // The mainloop.
   for (int first = begin, stage = 0; first < end; first += kSourceRows, stage ^= 1) {
     const Factors of_lane = pass.source.factors(place(first + lane_index()));
     cp_async_wait<0>();
@@ -235,6 +237,7 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   }
+  // The epilogue.
   if (What == Kind::kValues && pass.divides) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -255,7 +258,7 @@ struct Fp32Params {
   WarpPerToken grid;
 };
 
-/// The product of two rows, taken by a warp.
+/// The dot product of two rows, computed by a warp.
 __device__ float dot(const float* a, const float* b, int width) {
   float sum = 0;
   for (int i = lane_index(); i < width; i += kWarpThreads) {
@@ -264,7 +267,8 @@ __device__ float dot(const float* a, const float* b, int width) {
   return sum_over_lanes(sum);
 }
 
-/// A pass on CUDA cores. A warp owns a token, and its lanes share the channels. No shared memory.
+/// A pass on CUDA cores: a warp for each target token, its lanes over the channels. No shared
+/// memory.
 template <Kind What>
 __global__ void __launch_bounds__(WarpPerToken::kThreads)
     quadratic_fp32(const __grid_constant__ Fp32Params params) {
@@ -352,7 +356,7 @@ void launch_pass(const Pass& pass, const PrefixStates& prefixes, const TensorVie
   }
 }
 
-/// Empty where a pass meets all its tokens pair by pair.
+/// Empty where a pass is quadratic over the whole sequence.
 PrefixStates prefix_states_for(const Pass& pass, DType dtype,
                                const std::optional<TensorView>& before,
                                const std::optional<TensorView>& after, GpuCall& call) {

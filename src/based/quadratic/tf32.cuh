@@ -1,4 +1,4 @@
-// Products in tf32, which has the digits of fp16 and the range of fp32.
+// MMA in tf32, which has the precision of fp16 and the range of fp32.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +7,18 @@
 
 namespace longwave {
 
-/// To nearest: mma.sync would cut the digits off, and so shrink every sum.
+/// To nearest: mma.sync would truncate, which biases every sum towards zero.
 __device__ inline float round_to_tf32(float x) {
   std::uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
   return __uint_as_float(bits);
 }
 
-/// sums += a b^T, for blocks that are exact in tf32.
+/// acc += a b^T, for fragments that are exact in tf32.
 __device__ inline void mma_tf32_transposed(Accumulator& acc, const Accumulator& a,
                                            const Accumulator& b) {
-  // The instruction wants inner indices c and c + 4 of a lane. Any two serve, if b agrees.
+  // The instruction expects a lane to hold inner indices c and c + 4. Any two will do, as long as a
+  // and b use the same.
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     float* to = acc.x + 4 * (i % 2);

@@ -1,8 +1,9 @@
-// The passes of passes.cuh token by token, in fp32 on CUDA cores.
+// The recurrent form: the passes of passes.cuh token by token, in fp32 on CUDA cores.
 //
-// The weight is a product of features, w = sum over a <= b of f_ab f'_ab, where f_ab = x_a x_b,
-// halved for a query if a = b > 0. So a pass carries M_ab, the sum of f'_ab y' over the tokens met
-// so far. For queries M is the state. For keys time runs backwards, and M is the state's gradient.
+// The weight is an inner product of features, w = sum over a <= b of f_ab f'_ab, where
+// f_ab = x_a x_b, halved for a query if a = b > 0. So a pass carries M_ab, the sum of f'_ab y' over
+// the source tokens so far. For queries M is the state. For keys time runs backwards, and M is the
+// state's gradient.
 
 #include <cstddef>
 #include <cstdint>
@@ -49,8 +50,9 @@ class Feature {
   Product product_;
 };
 
-/// Adds `gain` times `added` to the first `count` of `state`, rounded up to whole quads, and
-/// returns their product with `weights`. Both vectors are in shared memory, aligned to 16 bytes.
+/// Adds `gain` times `added` to the first `count` elements of `state`, rounded up to a multiple of
+/// 4, and returns their dot product with `weights`. Both vectors are in shared memory, aligned to
+/// 16 bytes.
 template <int Size>
 __device__ float update_and_read(float (&state)[Size], int count, float gain, const float* added,
                                  const float* weights) {
@@ -78,7 +80,7 @@ struct ValueShared {
   Warp warps[kMostRowWarps];  ///< only those launched are allocated
 };
 
-/// Adds up the warps' shares of 32 columns of a chunk's results.
+/// The epilogue: adds up the warps' partial results for 32 columns of a tile, and stores them.
 template <class T>
 __device__ void write_values(const Pass& pass, const TokenTile& tile, int column,
                              const ValueShared& shared) {
@@ -98,7 +100,7 @@ __device__ void write_values(const Pass& pass, const TokenTile& tile, int column
   }
 }
 
-/// Calls `move(held, stored)` for the first `rows` of a lane's moments.
+/// Calls `move(held, stored)` for the first `rows` of a lane's column of the state.
 template <class Move>
 __device__ void visit(float (&state)[kWarpThreads], float* stored, std::int64_t stride, int rows,
                       Move move) {

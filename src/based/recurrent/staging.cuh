@@ -1,5 +1,5 @@
-// How the recurrent kernels fetch their tokens, a chunk at a time: the short vectors go to shared
-// memory, and each thread's column of the values to its registers.
+// How the recurrent kernels load a tile of tokens: the short vectors go to shared memory, and each
+// thread's column of the values to its registers.
 #pragma once
 
 #include <cstdint>
@@ -52,7 +52,7 @@ struct StagedSide {
   alignas(16) float x[kShortVector];
   Factors factors;
 
-  /// Each lane of a warp brings one element of x after the first.
+  /// Each lane of a warp stores one element of x after the first.
   __device__ void store(float element, Factors token_factors) {
     const int lane = lane_index();
     x[1 + lane] = element;
