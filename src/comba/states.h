@@ -1,10 +1,10 @@
-// fp32 states in device memory: the caller's, and those at the cuts of comba/segments.h.
+// fp32 states in device memory: the caller's, and those at the splits of comba/chunk/segments.h.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
-#include "comba/segments.h"
+#include "comba/chunk/segments.h"
 #include "longwave/tensor.h"
 
 namespace longwave {
@@ -24,7 +24,7 @@ struct StateMatrix {
   }
 };
 
-/// Matrices by (sequence or cut, head).
+/// Matrices by (sequence or split, head).
 struct States {
   StateMatrix first;
   std::int64_t strides[2] = {};
@@ -47,24 +47,25 @@ struct States {
 };
 
 /// Where the states of a call's segments come from.
-struct Timeline {
+struct SegmentStates {
   Segments segments;
   States initial;
-  /// Z of the segment before each cut, and after the scan the state there. Column j of M is stored
-  /// as column j - `transition_columns`.
-  States at_cuts;
+  /// Z of the segment before each split, and after the scan the state there. Column j of M is
+  /// stored as column j - `transition_columns`.
+  States at_splits;
   int transition_columns;
   int heads;
   int key_dim;
   int value_dim;
 
   [[nodiscard]] constexpr StateMatrix start_of(const Segment& segment, int head) const {
-    return segment.from_cut < 0 ? initial(segment.sequence, head) : at_cuts(segment.from_cut, head);
+    return segment.from_split < 0 ? initial(segment.sequence, head)
+                                  : at_splits(segment.from_split, head);
   }
 };
 
-/// Turns each cut's Z into M S + Z, where S is the state at the cut before, if that is in the
+/// Turns each split's Z into M S + Z, where S is the state at the split before, if that is in the
 /// sequence.
-void launch_scan(const Timeline& timeline, GpuCall& call);
+void launch_scan(const SegmentStates& states, GpuCall& call);
 
 }  // namespace longwave::comba

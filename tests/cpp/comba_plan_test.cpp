@@ -5,50 +5,50 @@
 #include <random>
 #include <vector>
 
+#include "comba/chunk/segments.h"
 #include "comba/plan.h"
-#include "comba/segments.h"
 
 namespace longwave::comba {
 namespace {
 
-Segments packed_segments(const std::vector<int>& bounds, int tokens, int spacing) {
+Segments packed_segments(const std::vector<int>& bounds, int tokens, int segment_tokens) {
   const auto entries = static_cast<std::int64_t>(bounds.size());
   const Sequences sequences(TensorView::dense(nullptr, DType::kBFloat16, kCpu, {1, tokens}),
                             TensorView::dense(bounds.data(), DType::kInt32, kCpu, {entries}));
-  return {sequences, spacing, ceil_div(tokens, spacing) - 1};
+  return {sequences, segment_tokens, ceil_div(tokens, segment_tokens) - 1};
 }
 
-/// Follows each sequence from its first segment, through the cuts, to the one that ends it.
+/// Follows each sequence from its first segment, through the splits, to the one that ends it.
 void expect_chains(const Segments& segments) {
   int visited = 0;
   for (int sequence = 0; sequence < segments.sequences.count; ++sequence) {
     const Span whole = segments.sequences[sequence];
-    Segment segment = segments[segments.cuts() + sequence];
-    ASSERT_EQ(segment.from_cut, -1);
+    Segment segment = segments[segments.splits() + sequence];
+    ASSERT_EQ(segment.from_split, -1);
     int token = whole.first;
     for (;; ++visited) {
       ASSERT_EQ(segment.sequence, sequence);
       ASSERT_EQ(segment.span.batch, whole.batch);
       ASSERT_EQ(segment.span.first, token);
-      ASSERT_LE(segment.span.length, segments.spacing);
+      ASSERT_LE(segment.span.length, segments.segment_tokens);
       token += segment.span.length;
       if (segment.ends_sequence) {
         break;
       }
-      const int cut = whole.batch * segments.cuts_per_row + token / segments.spacing - 1;
-      const Segment summarised = segments.before(cut);
+      const int split = whole.batch * segments.splits_per_row + token / segments.segment_tokens - 1;
+      const Segment summarised = segments.before(split);
       ASSERT_EQ(summarised.span.first, segment.span.first);
       ASSERT_EQ(summarised.span.length, segment.span.length);
-      ASSERT_EQ(summarised.from_cut, segment.from_cut);
-      segment = segments[cut];
-      ASSERT_EQ(segment.from_cut, cut);
+      ASSERT_EQ(summarised.from_split, segment.from_split);
+      segment = segments[split];
+      ASSERT_EQ(segment.from_split, split);
     }
     ASSERT_EQ(token, whole.first + whole.length);
   }
-  for (int cut = 0; cut < segments.cuts(); ++cut) {
-    visited -= segments[cut].sequence >= 0 ? 1 : 0;
+  for (int split = 0; split < segments.splits(); ++split) {
+    visited -= segments[split].sequence >= 0 ? 1 : 0;
   }
-  ASSERT_EQ(visited, 0) << "a cut that counts is in no chain";
+  ASSERT_EQ(visited, 0) << "a split that counts is in no chain";
 }
 
 TEST(CombaSegments, ChainThroughDenseRows) {
@@ -78,11 +78,11 @@ TEST(CombaSegments, StayInsideTheTensorWhateverTheBounds) {
     std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 80) - 20; });
     const Segments segments = packed_segments(bounds, 40, 8);
     for (int index = 0; index < segments.count(); ++index) {
-      for (const Segment& segment : {segments[index], segments.before(index % segments.cuts())}) {
+      for (const Segment& segment : {segments[index], segments.before(index % segments.splits())}) {
         ASSERT_GE(segment.span.first, 0);
         ASSERT_GE(segment.span.length, 0);
         ASSERT_LE(segment.span.first + segment.span.length, 40);
-        ASSERT_LT(segment.from_cut, segments.cuts());
+        ASSERT_LT(segment.from_split, segments.splits());
       }
     }
   }

@@ -11,28 +11,28 @@
 namespace longwave::comba {
 namespace {
 
-Snapshots allocate_snapshots(const CombaBackwardArgs& args, GpuCall& call) {
-  Snapshots snapshots{.chunks = {Sequences(args.v, args.cu_seqlens), kChunk},
-                      .heads = static_cast<int>(args.v.shape[2]),
-                      .column_groups = static_cast<int>(ceil_div(args.v.shape[3], 8)),
-                      .key_groups = static_cast<int>(ceil_div(args.k.shape[3], 8))};
+ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, GpuCall& call) {
+  ChunkStates snapshots{.chunks = {Sequences(args.v, args.cu_seqlens), kChunk},
+                        .heads = static_cast<int>(args.v.shape[2]),
+                        .column_groups = static_cast<int>(ceil_div(args.v.shape[3], 8)),
+                        .key_groups = static_cast<int>(ceil_div(args.k.shape[3], 8))};
   snapshots.squares =
-      call.allocate<Snapshots::Square>(snapshots.offset(snapshots.chunks.numbers(), 0, 0));
+      call.allocate<ChunkStates::Square>(snapshots.offset(snapshots.chunks.numbers(), 0, 0));
   return snapshots;
 }
 
 /// Fills both kinds of snapshots, Y, and d_v with C Z.
 template <class T, int KeyDim>
-void launch_walks(const CombaBackwardArgs& args, const GradientParams& params,
-                  const MutableTensorView& y, GpuCall& call) {
-  using Kernels = Walker<T, KeyDim>;
+void launch_recurrences(const CombaBackwardArgs& args, const GradientParams& params,
+                        const MutableTensorView& y, GpuCall& call) {
+  using Kernels = Launcher<T, KeyDim>;
   const Sequences& sequences = params.chunks().sequences;
-  const Segments uncut{sequences, round_up(sequences.tokens, kChunk), 0};
-  const auto walker = [&](const CombaArgs& walk, const Snapshots& snapshots) {
-    const Timeline timeline = make_timeline(walk, uncut, 0, call);
-    return Kernels(make_walk(walk, timeline, Kernels::kPremixes, snapshots, call), walk, call);
+  const Segments whole{sequences, round_up(sequences.tokens, kChunk), 0};
+  const auto walker = [&](const CombaArgs& params, const ChunkStates& snapshots) {
+    const SegmentStates states = make_segment_states(params, whole, 0, call);
+    return Kernels(make_params(params, states, Kernels::kPrepares, snapshots, call), params, call);
   };
-  CombaArgs walk{.q = args.q,
+  CombaArgs pass{.q = args.q,
                  .k = args.k,
                  .v = args.v,
                  .p = args.p,
@@ -44,15 +44,15 @@ void launch_walks(const CombaBackwardArgs& args, const GradientParams& params,
                  .l2norm = args.l2norm,
                  .initial_state = args.initial_state,
                  .cu_seqlens = args.cu_seqlens};
-  Kernels replay = walker(walk, params.states);
-  walk.v = args.d_o;
-  walk.o = args.d_v;
-  walk.initial_state = args.d_final_state;
-  walk.final_state = args.d_initial_state;
-  Kernels reverse = walker(walk, params.d_states);
+  Kernels replay = walker(pass, params.states);
+  pass.v = args.d_o;
+  pass.o = args.d_v;
+  pass.initial_state = args.d_final_state;
+  pass.final_state = args.d_initial_state;
+  Kernels reverse = walker(pass, params.d_states);
 
-  replay.template premix<Pass::kReplay>();
-  reverse.template premix<Pass::kReverse>();
+  replay.template prepare<Pass::kReplay>();
+  reverse.template prepare<Pass::kReverse>();
   reverse.template run<Pass::kReverse>(false);
   replay.template run<Pass::kReplay>(false);
 }
@@ -89,8 +89,8 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
       .beta = GateTensor(args.beta),
       .d_g = MutableGateTensor(gate_parts(args.d_g, slices, call)),
       .d_beta = MutableGateTensor(args.d_beta),
-      .states = allocate_snapshots(args, call),
-      .d_states = allocate_snapshots(args, call),
+      .states = allocate_chunk_states(args, call),
+      .d_states = allocate_chunk_states(args, call),
       .heads = static_cast<int>(heads),
       .heads_per_key = static_cast<int>(heads / args.k.shape[2]),
       .key_dim = static_cast<int>(args.k.shape[3]),
@@ -100,14 +100,14 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
       .has_p = args.p.has_value(),
       .before_decay = args.read == CombaRead::kBeforeDecay,
       .l2norm = args.l2norm};
-  launch_walks<T, KeyDim>(args, params, y, call);
+  launch_recurrences<T, KeyDim>(args, params, y, call);
   call.launch(chunk_gradients<Arch, T, kKeys>,
               {.grid = static_cast<unsigned>(params.chunks().numbers()) * params.heads * slices,
                .threads = kGradientThreads,
                .shared_bytes = sizeof(GradientShared<T, kKeys>)},
               params);
 
-  const FinishParams finish{
+  const ReduceParams finish{
       params,
       {MutableStrided(args.d_q), MutableStrided(args.d_k), MutableStrided(d_p)},
       MutableStrided(args.d_v),
@@ -115,15 +115,15 @@ void launch_as(const CombaBackwardArgs& args, GpuCall& call) {
       static_cast<int>(batch),
       static_cast<int>(length)};
   const auto blocks = [](std::int64_t threads) {
-    return static_cast<unsigned>(ceil_div(threads, kFinishThreads));
+    return static_cast<unsigned>(ceil_div(threads, kReduceThreads));
   };
-  call.launch(finish_gates<Arch, T>,
-              {.grid = blocks(batch * length * heads), .threads = kFinishThreads}, finish);
+  call.launch(reduce_gate_gradients<Arch, T>,
+              {.grid = blocks(batch * length * heads), .threads = kReduceThreads}, finish);
   if (params.heads_per_key > 1 || (args.l2norm && slices > 1)) {
     call.launch(
-        finish_keys<Arch, T>,
+        reduce_key_gradients<Arch, T>,
         {.grid = dim3(blocks(batch * length * args.k.shape[2] * kWarpThreads), args.p ? 3 : 2),
-         .threads = kFinishThreads},
+         .threads = kReduceThreads},
         finish);
   }
 }

@@ -12,7 +12,7 @@ namespace longwave::comba {
 
 /// Transposed and rounded, in squares of 8 value columns by 8 keys. A warp holds such a square in
 /// one register, and so writes a whole line at a time.
-struct Snapshots {
+struct ChunkStates {
   struct Square {
     Pair pairs[kWarpThreads];
   };
@@ -47,22 +47,22 @@ struct Snapshots {
 
 /// Writes a warp's 16 value columns of one sequence and head, in a pass that takes snapshots.
 template <bool Active>
-class SnapshotWriter {
+class ChunkStateWriter {
  public:
-  __device__ SnapshotWriter(const Snapshots& all, int sequence, int head, int column)
+  __device__ ChunkStateWriter(const ChunkStates& all, int sequence, int head, int column)
       : all_(all),
         first_(Active ? all.squares + all.offset(all.chunks.first_number(sequence), head, column)
                       : nullptr),
         halves_(all.column_groups - column / 8) {}
 
-  template <int Blocks>
-  __device__ void store(const Fragment (&blocks)[Blocks], unsigned chunk, int first_key) const {
-    Snapshots::Square* to = first_ + all_.offset(chunk * all_.chunks.number_step(), 0, 0);
+  template <int Frags>
+  __device__ void store(const Fragment (&blocks)[Frags], unsigned chunk, int first_key) const {
+    ChunkStates::Square* to = first_ + all_.offset(chunk * all_.chunks.number_step(), 0, 0);
 #pragma unroll
     for (int half = 0; half < 2 && Active; ++half, to += all_.key_groups) {
       const int groups = half < halves_ ? all_.key_groups : 0;
 #pragma unroll
-      for (int i = 0; i < 2 * Blocks; ++i) {
+      for (int i = 0; i < 2 * Frags; ++i) {
         if (first_key / 8 + i < groups) {
           to[first_key / 8 + i].pairs[lane_index()] = blocks[i / 2].pairs[i % 2 * 2 + half];
         }
@@ -71,8 +71,8 @@ class SnapshotWriter {
   }
 
  private:
-  const Snapshots& all_;
-  Snapshots::Square* first_;
+  const ChunkStates& all_;
+  ChunkStates::Square* first_;
   int halves_;
 };
 

@@ -1,4 +1,4 @@
-// The gradients of one chunk and value head, from what the two walks left (see walk.cuh).
+// The gradients of one chunk and value head, from what the two walks left (see params.cuh).
 //
 //     F  = scale lower(dO Y^T * E) B           H = -B strictly_lower(Z Y^T * E) B
 //     dQ = scale diag(d) dO S^T + F K
@@ -10,10 +10,11 @@
 // q . dq + p . dp - k . dk, and d_g is its sum over the rest of the chunk. Most of that cancels,
 // and does so in fp32 because all three use the same rounded F and H.
 //
-// Roles      A warpgroup for each of dQ, dK and dP, over a slice of the keys. Each loads its own.
+// Roles      A warpgroup for each of dQ, dK and dP, over a slice of the keys. Each loads its a.
 // Shared     The three tiles of keys, F and H, and two stages of value columns: 178 KB on Hopper
 //            and 82 KB elsewhere. The stages then serve the results on their way out.
-// Barriers   All three warpgroups meet at each stage, when F and H stand, and when the dots do.
+// Barriers   All three warpgroups sync_block at each stage, when F and H stand, and when the dots
+// do.
 #pragma once
 
 #include "comba/chunk/l2norm.cuh"
@@ -24,7 +25,7 @@
 
 namespace longwave::comba {
 
-enum Role : std::uint8_t { kOfQ, kOfK, kOfP, kRoles };
+enum Role : std::uint8_t { kDq, kDk, kDp, kRoles };
 
 inline constexpr int kGradientThreads = kRoles * kWarpgroupThreads;
 constexpr int kWidestKeySlice = kIsSm90<Arch> ? 128 : 64;
@@ -36,7 +37,7 @@ struct GradientParams {
   GateTensor g, beta;
   MutableGateTensor d_g;  ///< by value head and slice
   MutableGateTensor d_beta;
-  Snapshots states, d_states;
+  ChunkStates states, d_states;
   int heads;
   int heads_per_key;
   int key_dim;
@@ -60,7 +61,7 @@ struct GradientShared {
   };
 
   Tile<T, kChunk, Keys> keys[kRoles];
-  Tile<T, kChunk, kChunk> squares[2];  ///< F and H
+  Tile<T, kChunk, kChunk> d_scores[2];  ///< F and H
   union {
     Stage stages[2];
     Tile<T, kFrag, Keys> results[kRoles][kWarpgroupWarps];
@@ -69,33 +70,33 @@ struct GradientShared {
   alignas(16) float key_gains[kChunk];  ///< beta, and the key's reciprocal norm
   float squared_norms[kRoles][kChunk];
   alignas(8) float dots[kRoles][kChunk];
-  float through_state[kWarpgroupWarps];  ///< each warp's part of the gradient of G_last
+  float d_last_gate[kWarpgroupWarps];  ///< each warp's part of the gradient of G_last
 };
 
 /// One warpgroup's work. Those of dQ and dP share their code.
-template <class T, int Keys, bool OfKeys>
+template <class T, int Keys, bool IsDk>
 class ChunkGradient {
  public:
   __device__ ChunkGradient(const GradientParams& params, int role, int number, const Span& tokens)
-      : params_(params), role_(OfKeys ? kOfK : role), number_(number), tokens_(tokens) {}
+      : params_(params), role_(IsDk ? kDk : role), chunk_(number), tokens_(tokens) {}
 
   __device__ __forceinline__ void run() {
     start_loads();
-    sum_over_values();
-    const RowValues squares = RowValues::load(shared_.squared_norms[role_] + top_);
+    mainloop();
+    const RowValues squares = RowValues::load(shared_.squared_norms[role_] + first_row_);
 
-    if constexpr (OfKeys) {
-      add_later_tokens();
+    if constexpr (IsDk) {
+      add_intra_chunk_dk();
     } else {
-      add_earlier_tokens({reciprocal_norm(squares.x[0]), reciprocal_norm(squares.x[1])});
+      add_intra_chunk_dq_dp({reciprocal_norm(squares.x[0]), reciprocal_norm(squares.x[1])});
     }
-    const RowValues dots = dots_with_own_keys();
-    shared_.dots[role_][top_ + row_of(0)] = dots.x[0];
-    shared_.dots[role_][top_ + row_of(2)] = dots.x[1];
+    const RowValues dots = dots_with_inputs();
+    shared_.dots[role_][first_row_ + row_of(0)] = dots.x[0];
+    shared_.dots[role_][first_row_ + row_of(2)] = dots.x[1];
     if (params_.l2norm) {
-      undo_normalisation(squares, dots);
+      l2norm_backward(squares, dots);
     }
-    store();
+    epilogue();
   }
 
  private:
@@ -103,10 +104,12 @@ class ChunkGradient {
   static constexpr int kColumns = Shared::kColumns;
   static constexpr int kKeyFrags = Keys / kFrag;
 
-  __device__ static void meet() { UnalignedNamedBarrier{0, kGradientThreads}.arrive_and_wait(); }
+  __device__ static void sync_block() {
+    UnalignedNamedBarrier{0, kGradientThreads}.arrive_and_wait();
+  }
 
   [[nodiscard]] __device__ const auto& keys_of(int role) const {
-    return shared_.keys[role == kOfP && !params_.has_p ? kOfK : role];
+    return shared_.keys[role == kDp && !params_.has_p ? kDk : role];
   }
 
   __device__ void load_stage(int column) {
@@ -118,10 +121,10 @@ class ChunkGradient {
     cp_async<kWarpgroupThreads>(
         stage.values[role_], values.at<T>(tokens_.batch, tokens_.first, head_) + column,
         values.strides[1], tokens_.length, params_.value_dim - column, thread_);
-    if constexpr (OfKeys) {
-      params_.d_states.load(stage.d_state, number_, head_, column, first_key_, thread_);
-    } else if (role_ == kOfQ) {
-      params_.states.load(stage.state, number_, head_, column, first_key_, thread_);
+    if constexpr (IsDk) {
+      params_.d_states.load(stage.d_state, chunk_, head_, column, first_key_, thread_);
+    } else if (role_ == kDq) {
+      params_.states.load(stage.state, chunk_, head_, column, first_key_, thread_);
     }
   }
 
@@ -131,13 +134,13 @@ class ChunkGradient {
 #pragma unroll 1
     for (int column = 0; column < 2 * kColumns; column += kColumns) {
       load_stage(column);
-      if (column > 0 && (role_ != kOfP || params_.has_p)) {
+      if (column > 0 && (role_ != kDp || params_.has_p)) {
         cp_async<kWarpgroupThreads>(shared_.keys[role_], first_row + first_key_, keys.strides[1],
                                     tokens_.length, params_.key_dim - first_key_, thread_);
       }
       cp_async_commit();
     }
-    if (role_ == kOfP && top_ == 0) {
+    if (role_ == kDp && first_row_ == 0) {
       LaneGates gates;
       gates.load<T>(params_.g, params_.beta, tokens_, head_);
       gates.store(shared_.gates, params_.before_decay);
@@ -156,56 +159,56 @@ class ChunkGradient {
   }
 
   /// The products with a state, the two squares, and S . dS'.
-  __device__ __forceinline__ void sum_over_values() {
+  __device__ __forceinline__ void mainloop() {
 #pragma unroll 1
     for (int column = 0; column < params_.value_dim; column += kColumns) {
       const auto& stage = shared_.stages[column / kColumns % 2];
       cp_async_wait<1>();
       fence_proxy_async(Arch{});
-      meet();
-      Fragment own[kColumns / kFrag];
-      load_fragments(own, stage.values[role_], top_);
-      gemm_ab<Acc::kAdd>(Arch{}, sums_, own, OfKeys ? stage.d_state : stage.state);
-      if constexpr (OfKeys) {
+      sync_block();
+      Fragment a[kColumns / kFrag];
+      load_fragments(a, stage.values[role_], first_row_);
+      gemm_ab<Acc::kAdd>(Arch{}, acc_, a, IsDk ? stage.d_state : stage.state);
+      if constexpr (IsDk) {
 #pragma unroll
         for (int i = 0; i < sizeof(stage.state); i += 16 * kWarpgroupThreads) {
           const uint4 s = load_shared_128(shared_address(&stage.state) + i + 16 * thread_);
           const uint4 d = load_shared_128(shared_address(&stage.d_state) + i + 16 * thread_);
           state_dot_ += lane_dot(widen<T>({s.x, s.y, s.z, s.w}), widen<T>({d.x, d.y, d.z, d.w}));
         }
-        gemm_wait<0>(Arch{}, sums_);
+        gemm_wait<0>(Arch{}, acc_);
       } else {
-        gemm_abt<Acc::kAdd>(Arch{}, square_, own, stage.values[kOfK]);
-        gemm_wait<0>(Arch{}, sums_, square_);
+        gemm_abt<Acc::kAdd>(Arch{}, scores_, a, stage.values[kDk]);
+        gemm_wait<0>(Arch{}, acc_, scores_);
       }
       if (column + 2 * kColumns < params_.value_dim) {
-        meet();
+        sync_block();
         load_stage(column + 2 * kColumns);
       }
       cp_async_commit();
     }
-    if (OfKeys && thread_ < kChunk) {
+    if (IsDk && thread_ < kChunk) {
       shared_.key_gains[thread_] =
-          shared_.gates.beta[thread_] * reciprocal_norm(shared_.squared_norms[kOfK][thread_]);
+          shared_.gates.beta[thread_] * reciprocal_norm(shared_.squared_norms[kDk][thread_]);
     }
     cp_async_wait<0>();
     fence_proxy_async(Arch{});
-    meet();
+    sync_block();
   }
 
   /// Of q or p, through F or H.
-  __device__ __forceinline__ void add_earlier_tokens(const RowValues& norms) {
-    const bool of_p = role_ == kOfP;
+  __device__ __forceinline__ void add_intra_chunk_dq_dp(const RowValues& norms) {
+    const bool is_dp = role_ == kDp;
     const Gates& gates = shared_.gates;
-    const RowValues logs = RowValues::load((of_p ? gates.log_seen : gates.log_decay) + top_);
-    const Accumulator diagonal = choose(square_, top_ / kFrag);
+    const RowValues logs = RowValues::load((is_dp ? gates.log_seen : gates.log_decay) + first_row_);
+    const Accumulator diagonal = choose(scores_, first_row_ / kFrag);
     RowValues gains;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int token = top_ + row_of(2 * row);
-      const SplitStep step = split_step<T>(gates.beta[token]);
-      gains.x[row] = (of_p ? -step.deferred : params_.scale) * norms.x[row];
-      if (of_p && first_key_ == 0 && token < tokens_.length && row_of(0) / 2 == column_of(0) / 2) {
+      const int token = first_row_ + row_of(2 * row);
+      const BetaSplit step = split_beta<T>(gates.beta[token]);
+      gains.x[row] = (is_dp ? -step.deferred : params_.scale) * norms.x[row];
+      if (is_dp && first_key_ == 0 && token < tokens_.length && row_of(0) / 2 == column_of(0) / 2) {
         const float product = row_of(0) % 2 == 0 ? diagonal[6 * row] : diagonal[6 * row + 1];
         params_.d_beta.store<T>(tokens_.batch, tokens_.first + token, head_,
                                 __fdividef(product, step.applied));
@@ -217,54 +220,54 @@ class ChunkGradient {
       const auto earlier = ColumnValues::load(gates.log_decay + kFrag * j);
       const Accumulator decay = generate([&](int e) { return fast_exp2(logs[e] - earlier[e]); });
       const Accumulator weight =
-          square_[j] * gains * (decay * ColumnValues::load(shared_.key_gains + kFrag * j));
-      weights[j] = keep_lower(round_to<T>(weight), top_ - kFrag * j - (of_p ? 1 : 0));
-      store_fragment(shared_.squares[of_p], top_, kFrag * j, weights[j]);
+          scores_[j] * gains * (decay * ColumnValues::load(shared_.key_gains + kFrag * j));
+      weights[j] = keep_lower(round_to<T>(weight), first_row_ - kFrag * j - (is_dp ? 1 : 0));
+      store_fragment(shared_.d_scores[is_dp], first_row_, kFrag * j, weights[j]);
     }
-    meet();
-    scale(sums_, RowValues{gains.x[0] * fast_exp2(logs.x[0]), gains.x[1] * fast_exp2(logs.x[1])});
-    gemm_ab<Acc::kAdd>(Arch{}, sums_, weights, shared_.keys[kOfK]);
-    gemm_wait<0>(Arch{}, sums_);
+    sync_block();
+    scale(acc_, RowValues{gains.x[0] * fast_exp2(logs.x[0]), gains.x[1] * fast_exp2(logs.x[1])});
+    gemm_ab<Acc::kAdd>(Arch{}, acc_, weights, shared_.keys[kDk]);
+    gemm_wait<0>(Arch{}, acc_);
   }
 
   /// Of k, through both.
-  __device__ __forceinline__ void add_later_tokens() {
+  __device__ __forceinline__ void add_intra_chunk_dk() {
     const float total = shared_.gates.log_decay[kChunk - 1];
-    const RowValues logs = RowValues::load(shared_.gates.log_decay + top_);
-    const RowValues gains = RowValues::load(shared_.key_gains + top_);
-    scale(sums_, RowValues{gains.x[0] * fast_exp2(total - logs.x[0]),
-                           gains.x[1] * fast_exp2(total - logs.x[1])});
+    const RowValues logs = RowValues::load(shared_.gates.log_decay + first_row_);
+    const RowValues gains = RowValues::load(shared_.key_gains + first_row_);
+    scale(acc_, RowValues{gains.x[0] * fast_exp2(total - logs.x[0]),
+                          gains.x[1] * fast_exp2(total - logs.x[1])});
     // Each of a row's four lanes has its whole dot.
-    const RowValues dots = dots_with_own_keys();
-    shared_.through_state[top_ / kFrag] =
+    const RowValues dots = dots_with_inputs();
+    shared_.d_last_gate[first_row_ / kFrag] =
         sum_over_lanes(state_dot_ * fast_exp2(total) + (dots.x[0] + dots.x[1]) / 4);
-    meet();
+    sync_block();
     Fragment weights[2][kChunkFrags];
 #pragma unroll
     for (int i = 0; i < 2 * kChunkFrags; ++i) {
       weights[i / kChunkFrags][i % kChunkFrags] =
-          load_transposed(shared_.squares[i / kChunkFrags], i % kChunkFrags * kFrag, top_);
+          load_transposed(shared_.d_scores[i / kChunkFrags], i % kChunkFrags * kFrag, first_row_);
     }
-    gemm_ab<Acc::kAdd>(Arch{}, sums_, weights[0], shared_.keys[kOfQ]);
-    gemm_ab<Acc::kAdd>(Arch{}, sums_, weights[1], keys_of(kOfP));
-    gemm_wait<0>(Arch{}, sums_);
+    gemm_ab<Acc::kAdd>(Arch{}, acc_, weights[0], shared_.keys[kDq]);
+    gemm_ab<Acc::kAdd>(Arch{}, acc_, weights[1], keys_of(kDp));
+    gemm_wait<0>(Arch{}, acc_);
   }
 
-  [[nodiscard]] __device__ RowValues dots_with_own_keys() const {
+  [[nodiscard]] __device__ RowValues dots_with_inputs() const {
     RowValues dots{0, 0};
 #pragma unroll
     for (int i = 0; i < kKeyFrags; ++i) {
-      const Accumulator x = widen<T>(load_fragment(keys_of(role_), top_, kFrag * i));
+      const Accumulator x = widen<T>(load_fragment(keys_of(role_), first_row_, kFrag * i));
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
-        dots.x[row_half(e)] += x[e] * sums_[i][e];
+        dots.x[row_half(e)] += x[e] * acc_[i][e];
       }
     }
     return {row_sum(dots.x[0]), row_sum(dots.x[1])};
   }
 
   /// Takes out the part along the row itself, unless the dots are only a slice's.
-  __device__ void undo_normalisation(const RowValues& squares, const RowValues& dots) {
+  __device__ void l2norm_backward(const RowValues& squares, const RowValues& dots) {
     RowValues along;
     RowValues gain;
 #pragma unroll
@@ -275,34 +278,36 @@ class ChunkGradient {
     }
 #pragma unroll
     for (int i = 0; i < kKeyFrags; ++i) {
-      sums_[i] = sums_[i] * gain + widen<T>(load_fragment(keys_of(role_), top_, kFrag * i)) * along;
+      acc_[i] =
+          acc_[i] * gain + widen<T>(load_fragment(keys_of(role_), first_row_, kFrag * i)) * along;
     }
   }
 
-  __device__ void store() {
+  __device__ void epilogue() {
     // Without p, its gradient joins that of k.
-    auto& of_p = shared_.results[kOfP][top_ / kFrag];
-    const bool hands_over = role_ == kOfP && !params_.has_p;
+    auto& d_p = shared_.results[kDp][first_row_ / kFrag];
+    const bool adds_to_dk = role_ == kDp && !params_.has_p;
 #pragma unroll
     for (int i = 0; i < kKeyFrags; ++i) {
-      if (hands_over) {
-        store_fragment(of_p, 0, kFrag * i, round_to<T>(sums_[i]));
+      if (adds_to_dk) {
+        store_fragment(d_p, 0, kFrag * i, round_to<T>(acc_[i]));
       }
     }
-    meet();
-    if (OfKeys && !params_.has_p) {
+    sync_block();
+    if (IsDk && !params_.has_p) {
 #pragma unroll
       for (int i = 0; i < kKeyFrags; ++i) {
-        sums_[i] = sums_[i] + widen<T>(load_fragment(of_p, 0, kFrag * i));
+        acc_[i] = acc_[i] + widen<T>(load_fragment(d_p, 0, kFrag * i));
       }
     }
-    if (!hands_over) {
+    if (!adds_to_dk) {
       const MutableStrided& result = params_.d_keys[role_];
-      store_rows(sums_, shared_.results[role_][top_ / kFrag],
-                 result.at<T>(tokens_.batch, tokens_.first + top_, head_) + first_key_,
-                 result.strides[1], tokens_.length - top_, min(params_.key_dim - first_key_, Keys));
+      store_rows(acc_, shared_.results[role_][first_row_ / kFrag],
+                 result.at<T>(tokens_.batch, tokens_.first + first_row_, head_) + first_key_,
+                 result.strides[1], tokens_.length - first_row_,
+                 min(params_.key_dim - first_key_, Keys));
     }
-    if (role_ == kOfP && top_ == 0) {
+    if (role_ == kDp && first_row_ == 0) {
       store_gate_gradients();
     }
   }
@@ -312,7 +317,7 @@ class ChunkGradient {
     const auto& dots = shared_.dots;
     const auto of_log = [&](int token) {
       const int reader = params_.before_decay ? token + 1 : token;
-      return dots[kOfQ][token] - dots[kOfK][token] + (reader < kChunk ? dots[kOfP][reader] : 0);
+      return dots[kDq][token] - dots[kDk][token] + (reader < kChunk ? dots[kDp][reader] : 0);
     };
     const int token = 2 * lane_index();
     const float first = of_log(token);
@@ -322,7 +327,7 @@ class ChunkGradient {
       const float later = __shfl_down_sync(kAllLanes, sum, distance);
       sum += lane_index() + distance < kWarpThreads ? later : 0;
     }
-    for (const float part : shared_.through_state) {
+    for (const float part : shared_.d_last_gate) {
       sum += part;
     }
     for (int i = 0; i < 2 && token + i < tokens_.length; ++i) {
@@ -333,15 +338,15 @@ class ChunkGradient {
 
   const GradientParams& params_;
   int role_;
-  int number_;  ///< of the chunk
+  int chunk_;  ///< of the chunk
   Span tokens_;
   Shared& shared_ = shared_memory<Shared>();
   int head_ = static_cast<int>(blockIdx.x / params_.slices % params_.heads);
   int first_key_ = static_cast<int>(blockIdx.x % params_.slices) * Keys;
   int thread_ = static_cast<int>(threadIdx.x % kWarpgroupThreads);
-  int top_ = warp_index() % kWarpgroupWarps * kFrag;
-  Accumulator sums_[kKeyFrags] = {};
-  Accumulator square_[kChunkFrags] = {};
+  int first_row_ = warp_index() % kWarpgroupWarps * kFrag;
+  Accumulator acc_[kKeyFrags] = {};
+  Accumulator scores_[kChunkFrags] = {};
   float state_dot_ = 0;
 };
 
@@ -358,7 +363,7 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
   }
   const int offset = chunk.index * kChunk;
   const Span tokens{span.batch, span.first + offset, min(span.length - offset, kChunk)};
-  if (const int role = warp_index() / kWarpgroupWarps; role == kOfK) {
+  if (const int role = warp_index() / kWarpgroupWarps; role == kDk) {
     ChunkGradient<T, Keys, true>(params, role, number, tokens).run();
   } else {
     ChunkGradient<T, Keys, false>(params, role, number, tokens).run();

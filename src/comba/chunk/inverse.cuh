@@ -6,8 +6,8 @@
 
 namespace longwave::comba {
 
-/// A warp's shared memory for `invert_block`. The padding keeps stores free of bank conflicts.
-struct alignas(16) BlockScratch {
+/// A warp's shared memory for `invert_diagonal`. The padding keeps stores free of bank conflicts.
+struct alignas(16) DiagonalScratch {
   float columns[kFrag][kFrag + 4];
 };
 
@@ -17,8 +17,8 @@ struct alignas(16) BlockScratch {
 /// A lane solves for one column. All lanes read the same factors, and no read depends on a result,
 /// so the time is not a multiple of shared memory's latency, which wgmma makes long.
 template <class AnyTile>
-__device__ inline void invert_block(const Accumulator& lower, BlockScratch& scratch, AnyTile& tile,
-                                    int index) {
+__device__ inline void invert_diagonal(const Accumulator& lower, DiagonalScratch& scratch,
+                                       AnyTile& tile, int index) {
 #pragma unroll
   for (int e = 0; e < 8; ++e) {
     scratch.columns[column_of(e)][row_of(e)] = e == 0 && lane_index() == 0 ? 1 : lower.x[e];
@@ -60,11 +60,11 @@ __device__ inline void invert_block(const Accumulator& lower, BlockScratch& scra
 /// `factors` holds the blocks N_mj below its diagonal, and on it the transposes of the inverted
 /// blocks D_j. They are fp16 whatever the inputs are: their size is near 1, and bf16 has too few
 /// digits. Every row takes the same steps: the sum at its own block is replaced by the identity.
-template <int Blocks, class AnyTile>
-__device__ inline void invert_row(Accumulator (&row)[Blocks], int index, const AnyTile& factors) {
-  constexpr int kLast = Blocks - 1;
+template <int Frags, class AnyTile>
+__device__ inline void invert_row(Accumulator (&row)[Frags], int index, const AnyTile& factors) {
+  constexpr int kLast = Frags - 1;
   Fragment finished = load_transposed(factors, kFrag * kLast, kFrag * kLast);
-  FragmentB operands[Blocks][kLast];
+  FragmentB operands[Frags][kLast];
 #pragma unroll
   for (int j = kLast - 1; j >= 0; --j) {
 #pragma unroll

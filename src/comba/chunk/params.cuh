@@ -29,10 +29,10 @@ namespace longwave::comba {
 inline constexpr int kChunkFrags = kChunk / kFrag;
 
 enum class Pass : std::uint8_t {
-  kSummarise,  ///< the transition and the state of the segment before each cut
+  kSummarise,  ///< the transition and the state of the segment before each split
   kOutput,     ///< from V to O, with T = (I + B M)^-1 B
   kReplay,     ///< from V to Y and snapshots of S, with T = (I + M B)^-1
-  kReverse,    ///< from dO to C Z and snapshots of dS', with T = (I + B M)^-1 C; see `split_step`
+  kReverse,    ///< from dO to C Z and snapshots of dS', with T = (I + B M)^-1 C; see `split_beta`
 };
 
 constexpr bool has_queries(Pass pass) { return pass == Pass::kOutput || pass == Pass::kReverse; }
@@ -43,13 +43,13 @@ constexpr bool takes_snapshots(Pass pass) {
 
 /// beta = applied * deferred. The reverse pass leaves applied * Z in d_v, which is then mostly
 /// final; but where beta is so small that Z would be lost, it is applied at the very end.
-struct SplitStep {
+struct BetaSplit {
   float applied;
   float deferred;
 };
 
 template <class T>
-__device__ inline SplitStep split_step(float beta) {
+__device__ inline BetaSplit split_beta(float beta) {
   const bool is_small = fabsf(beta) < (kIsFloat16<T> ? 0x1p-4F : 0x1p-40F);
   return {is_small ? 1 : beta, is_small ? beta : 1};
 }
@@ -63,22 +63,22 @@ struct alignas(16) StateFactors {
 };
 
 /// What the mixing of one chunk and head leaves in the workspace, as it stood in shared memory.
-struct alignas(128) Premixed {
-  std::uint16_t mixers[2][kChunk][kChunk];
+struct alignas(128) PreparedWy {
+  std::uint16_t wy[2][kChunk][kChunk];
   StateFactors factors;
 };
 
-struct Walk {
+struct ChunkParams {
   GateTensor g, beta;
-  Timeline timeline;
+  SegmentStates states;
   States final;
-  Premixed* premixed;  ///< by head and Segments::first_chunk
-  Snapshots snapshots;
+  PreparedWy* prepared;  ///< by head and Segments::first_chunk
+  ChunkStates snapshots;
   int heads_per_key;
   int slices;  ///< blocks that share a segment and head
-  /// scale = positive_scale * odd_scale. The first can join an exponent; the second is mostly 1.
-  float positive_scale;
-  float odd_scale;
+  /// scale = exponent_scale * outer_scale. The first can join an exponent; the second is mostly 1.
+  float exponent_scale;
+  float outer_scale;
   bool has_p;
   bool before_decay;
   bool l2norm;
@@ -86,25 +86,25 @@ struct Walk {
   template <Pass ThePass>
   [[nodiscard]] int segment_heads() const {
     if constexpr (ThePass == Pass::kSummarise) {
-      return timeline.segments.cuts() * timeline.heads;
+      return states.segments.splits() * states.heads;
     } else {
-      return timeline.segments.count() * timeline.heads;
+      return states.segments.count() * states.heads;
     }
   }
   [[nodiscard]] int columns(Pass pass) const {
-    return timeline.value_dim + (pass == Pass::kSummarise ? timeline.transition_columns : 0);
+    return states.value_dim + (pass == Pass::kSummarise ? states.transition_columns : 0);
   }
 };
 
 /// What one block computes.
-struct Work {
+struct WorkItem {
   Segment segment;
-  int cut;   ///< that ends the segment, in a summary
-  int head;  ///< of the values
+  int split;  ///< that ends the segment, in a summary
+  int head;   ///< of the values
   /// Negative columns are those of the transition, and have values of zero.
   int first_column;
   bool reversed;
-  Premixed* premixed;  ///< of the first chunk
+  PreparedWy* prepared;  ///< of the first chunk
 
   [[nodiscard]] __device__ unsigned chunks() const { return ceil_div(segment.span.length, kChunk); }
 
@@ -118,35 +118,35 @@ struct Work {
     return {all.batch, all.first + offset, min(all.length - offset, kChunk)};
   }
 
-  /// A cut that does not count has no work, and a first segment needs no transition.
-  [[nodiscard]] __device__ bool is_needless(int columns) const {
+  /// A split that does not count has no work, and a first segment needs no transition.
+  [[nodiscard]] __device__ bool is_empty(int columns) const {
     return segment.sequence < 0 ||
-           (segment.from_cut < 0 && first_column < 0 && first_column <= -columns);
+           (segment.from_split < 0 && first_column < 0 && first_column <= -columns);
   }
 };
 
-/// A block takes `Columns` value columns. With none it only premixes, and as chunks then do not
+/// A block takes `Columns` value columns. With none it only prepares, and as chunks then do not
 /// depend on each other, the blocks of a head share out its tokens.
 template <Pass ThePass, int Columns>
-__device__ Work find_work(const Walk& walk) {
-  const Timeline& timeline = walk.timeline;
-  const Segments& segments = timeline.segments;
+__device__ WorkItem find_work_item(const ChunkParams& params) {
+  const SegmentStates& states = params.states;
+  const Segments& segments = states.segments;
   const int block = static_cast<int>(blockIdx.x);
-  const int slice = block % walk.slices;
-  const int index = block / walk.slices / timeline.heads;
+  const int slice = block % params.slices;
+  const int index = block / params.slices / states.heads;
   constexpr bool kSummary = ThePass == Pass::kSummarise;
-  Work work{.segment = kSummary ? segments.before(index) : segments[index],
-            .cut = index,
-            .head = block / walk.slices % timeline.heads,
-            .first_column = slice * Columns - (kSummary ? timeline.transition_columns : 0),
-            .reversed = ThePass == Pass::kReverse && Columns > 0};
-  work.premixed =
-      walk.premixed + work.head * segments.most_chunks() + segments.first_chunk(work.segment);
+  WorkItem work{.segment = kSummary ? segments.before(index) : segments[index],
+                .split = index,
+                .head = block / params.slices % states.heads,
+                .first_column = slice * Columns - (kSummary ? states.transition_columns : 0),
+                .reversed = ThePass == Pass::kReverse && Columns > 0};
+  work.prepared =
+      params.prepared + work.head * segments.most_chunks() + segments.first_chunk(work.segment);
   Span& span = work.segment.span;
   if constexpr (Columns == 0) {
-    const int share = ceil_div(static_cast<int>(work.chunks()), walk.slices) * kChunk;
+    const int share = ceil_div(static_cast<int>(work.chunks()), params.slices) * kChunk;
     const int skipped = min(slice * share, span.length);
-    work.premixed += skipped / kChunk;
+    work.prepared += skipped / kChunk;
     span = {span.batch, span.first + skipped, min(share, span.length - skipped)};
   }
   // So that the compiler knows these to be equal in all lanes.

@@ -6,9 +6,9 @@
 
 namespace longwave::comba {
 
-inline constexpr int kFinishThreads = 256;
+inline constexpr int kReduceThreads = 256;
 
-struct FinishParams {
+struct ReduceParams {
   GradientParams parts;
   MutableStrided d_keys[kRoles];
   MutableStrided d_v;
@@ -18,7 +18,7 @@ struct FinishParams {
 };
 
 /// Whether a token exists, and lies in a sequence.
-__device__ inline bool is_used(const FinishParams& params, const TokenIndex& at) {
+__device__ inline bool is_used(const ReduceParams& params, const TokenIndex& at) {
   const Sequences& sequences = params.parts.chunks().sequences;
   return at.batch < params.batch &&
          (!sequences.packed() || at.token < sequences.bounds[sequences.count]);
@@ -27,10 +27,10 @@ __device__ inline bool is_used(const FinishParams& params, const TokenIndex& at)
 /// Sums d_g over the slices, and applies the deferred part of beta to d_v. A thread takes a token
 /// and value head.
 template <class Arch, class T>
-__global__ void __launch_bounds__(kFinishThreads)
-    finish_gates(const __grid_constant__ FinishParams params) {
+__global__ void __launch_bounds__(kReduceThreads)
+    reduce_gate_gradients(const __grid_constant__ ReduceParams params) {
   const GradientParams& parts = params.parts;
-  const TokenIndex at = TokenIndex::of(std::int64_t{blockIdx.x} * kFinishThreads + threadIdx.x,
+  const TokenIndex at = TokenIndex::of(std::int64_t{blockIdx.x} * kReduceThreads + threadIdx.x,
                                        params.tokens, parts.heads);
   if (!is_used(params, at)) {
     return;
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kFinishThreads)
     }
     params.d_g.store<T>(at.batch, at.token, at.head, sum);
   }
-  if (const float deferred = split_step<T>(beta).deferred; deferred != 1) {
+  if (const float deferred = split_beta<T>(beta).deferred; deferred != 1) {
     T* row = params.d_v.at<T>(at.batch, at.token, at.head);
     for (int column = 0; column < parts.value_dim; column += 8) {
       const int count = parts.value_dim - column;
@@ -57,11 +57,11 @@ __global__ void __launch_bounds__(kFinishThreads)
 /// where the keys were sliced. A warp takes a token and key head; the grid's second axis is the
 /// role.
 template <class Arch, class T>
-__global__ void __launch_bounds__(kFinishThreads)
-    finish_keys(const __grid_constant__ FinishParams params) {
+__global__ void __launch_bounds__(kReduceThreads)
+    reduce_key_gradients(const __grid_constant__ ReduceParams params) {
   const GradientParams& parts = params.parts;
   const TokenIndex at =
-      TokenIndex::of(std::int64_t{blockIdx.x} * (kFinishThreads / kWarpThreads) + warp_index(),
+      TokenIndex::of(std::int64_t{blockIdx.x} * (kReduceThreads / kWarpThreads) + warp_index(),
                      params.tokens, parts.heads / parts.heads_per_key);
   if (!is_used(params, at)) {
     return;

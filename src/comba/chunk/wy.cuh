@@ -9,21 +9,21 @@
 namespace longwave::comba {
 
 template <class T>
-struct Mixers {
+struct WyTiles {
   Tile<T, kChunk, kChunk> t, a;
 };
 
 /// What a mixing warpgroup keeps to itself.
-struct MixScratch {
-  BlockScratch blocks[kWarpgroupWarps];
+struct WyScratch {
+  DiagonalScratch blocks[kWarpgroupWarps];
   float key_logs[kChunk];  ///< G_j plus the log of key j's norm
 };
 
 /// Right of its diagonal, A is written only here.
 template <class T>
-__device__ void clear_upper_blocks(Mixers<T>& mixers, int row) {
+__device__ void clear_upper_triangle(WyTiles<T>& wy, int row) {
   for (int j = row + 1; j < kChunkFrags; ++j) {
-    store_fragment(mixers.a, kFrag * row, kFrag * j, Fragment{});
+    store_fragment(wy.a, kFrag * row, kFrag * j, Fragment{});
   }
 }
 
@@ -58,7 +58,7 @@ struct RowGates {
 /// A key's norm joins its decay, and so costs nothing for each element. The warpgroup must meet
 /// before it reads `scratch.key_logs`.
 __device__ inline void store_key_logs(const RowValues& norms, const RowGates& gates,
-                                      int first_token, MixScratch& scratch) {
+                                      int first_token, WyScratch& scratch) {
   for (const int e : {0, 2}) {
     scratch.key_logs[first_token + row_of(e)] = gates.log_decay[e] - fast_log2(norms[e]);
   }
@@ -66,23 +66,24 @@ __device__ inline void store_key_logs(const RowValues& norms, const RowGates& ga
 
 /// Also fills in the warp's part of `state`; the four lanes of a row write the same values.
 template <class T, Pass ThePass>
-__device__ RowFactors make_factors(const RowGates& gates, const Norms& norms, const Walk& walk,
-                                   int first_token, StateFactors& state) {
+__device__ RowFactors make_factors(const RowGates& gates, const Norms& norms,
+                                   const ChunkParams& params, int first_token,
+                                   StateFactors& state) {
   RowFactors rows;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int token = first_token + row_of(2 * row);
     const float log_decay = gates.log_decay.x[row];
     const float log_seen = gates.log_seen.x[row];
-    const float query = walk.positive_scale * norms.q.x[row];
+    const float query = params.exponent_scale * norms.q.x[row];
     rows.log_query.x[row] = log_decay + fast_log2(query);
     const float beta = gates.beta.x[row];
     const float read = fast_exp2(log_seen) * norms.p.x[row];
     const float write = fast_exp2(gates.total - log_decay) * norms.k.x[row];
     rows.read.x[row] = (ThePass == Pass::kReplay ? -1 : -beta) * norms.p.x[row] *
                        fast_exp2(log_seen - rows.log_query.x[row]);
-    state.read[token] = ThePass == Pass::kReverse ? -split_step<T>(beta).deferred * read : read;
-    state.query[token] = fast_exp2(log_decay) * query * walk.odd_scale;
+    state.read[token] = ThePass == Pass::kReverse ? -split_beta<T>(beta).deferred * read : read;
+    state.query[token] = fast_exp2(log_decay) * query * params.outer_scale;
     state.write[token] = ThePass == Pass::kReplay ? beta * write : write;
   }
   if (first_token == 0) {
@@ -93,10 +94,10 @@ __device__ RowFactors make_factors(const RowGates& gates, const Norms& norms, co
 
 /// Turns block row `row` of P K^T and Q K^T into that of T and A.
 template <Pass ThePass, class T>
-__device__ void mix_row(const Accumulator (&reads)[kChunkFrags],
-                        const Accumulator (&scores)[kChunkFrags], const RowFactors& rows,
-                        const float* key_logs, const Gates& gates, int row, Mixers<T>& mixers,
-                        BlockScratch& scratch, const NamedBarrier& warpgroup) {
+__device__ void wy_transform(const Accumulator (&reads)[kChunkFrags],
+                             const Accumulator (&scores)[kChunkFrags], const RowFactors& rows,
+                             const float* key_logs, const Gates& gates, int row, WyTiles<T>& wy,
+                             DiagonalScratch& scratch, const NamedBarrier& warpgroup) {
   const auto decay_of = [&](int j) {
     const auto earlier = ColumnValues::load(key_logs + kFrag * j);
     const Accumulator decay =
@@ -109,34 +110,33 @@ __device__ void mix_row(const Accumulator (&reads)[kChunkFrags],
 #pragma unroll
   for (int j = 0; j < kChunkFrags - 1; ++j) {
     const Accumulator decay = decay_of(j);
-    store_fragment(mixers.t, kFrag * row, kFrag * j,
-                   round_to<Float16>(reads[j] * decay * rows.read));
+    store_fragment(wy.t, kFrag * row, kFrag * j, round_to<Float16>(reads[j] * decay * rows.read));
     if constexpr (has_queries(ThePass)) {
       // A block at or right of the diagonal goes to the diagonal, which is replaced below.
-      store_fragment(mixers.a, kFrag * row, kFrag * min(j, row), round_to<T>(scores[j] * decay));
+      store_fragment(wy.a, kFrag * row, kFrag * min(j, row), round_to<T>(scores[j] * decay));
     }
   }
   const Accumulator decay = decay_of(row);
   if constexpr (has_queries(ThePass)) {
     const Accumulator a = choose(scores, row) * decay;
     store_fragment(
-        mixers.a, kFrag * row, kFrag * row,
+        wy.a, kFrag * row, kFrag * row,
         round_to<T>(generate([&](int e) { return column_of(e) <= row_of(e) ? a.x[e] : 0; })));
   }
-  invert_block(choose(reads, row) * decay * rows.read, scratch, mixers.t, row);
+  invert_diagonal(choose(reads, row) * decay * rows.read, scratch, wy.t, row);
 
   Accumulator inverse[kChunkFrags];
   warpgroup.arrive_and_wait();
-  invert_row(inverse, row, mixers.t);
+  invert_row(inverse, row, wy.t);
   ColumnValues beta[kChunkFrags];
   load_columns(beta, gates.beta);
   warpgroup.arrive_and_wait();
 #pragma unroll
   for (int j = 0; j < kChunkFrags; ++j) {
     for (float& x : beta[j].x) {
-      x = ThePass == Pass::kReplay ? 1 : ThePass == Pass::kReverse ? split_step<T>(x).applied : x;
+      x = ThePass == Pass::kReplay ? 1 : ThePass == Pass::kReverse ? split_beta<T>(x).applied : x;
     }
-    store_fragment(mixers.t, kFrag * row, kFrag * j, round_to<T>(inverse[j] * beta[j]));
+    store_fragment(wy.t, kFrag * row, kFrag * j, round_to<T>(inverse[j] * beta[j]));
   }
 }
 

@@ -59,12 +59,14 @@ void step_back(const CombaBackwardArgs& args, const Span& span, int t, std::int6
   store(own(args.d_g), d_g);
 }
 
-/// Keeps 2 sqrt(T) states: a checkpoint for each stretch of sqrt(T) tokens, and all of one stretch.
+/// Keeps 2 sqrt(T) states: a checkpoint for each interval of sqrt(T) tokens, and all of one
+/// interval.
 void backward_head(const CombaBackwardArgs& args, const Span& span, int sequence, std::int64_t head,
                    KeyGradients& d_keys) {
-  const int stretch = static_cast<int>(std::sqrt(span.length)) + 1;
+  const int interval = static_cast<int>(std::sqrt(span.length)) + 1;
   // Sets `states` to those before every `step`th token of [first, end).
-  const auto replay = [&](Matrix state, int first, int end, int step, std::vector<Matrix>& states) {
+  const auto recompute = [&](Matrix state, int first, int end, int step,
+                             std::vector<Matrix>& states) {
     states.resize(ceil_div(end - first, step), state);
     for (int t = first; t < end; ++t) {
       if ((t - first) % step == 0) {
@@ -75,12 +77,12 @@ void backward_head(const CombaBackwardArgs& args, const Span& span, int sequence
   };
 
   std::vector<Matrix> checkpoints, states;
-  replay(load_state(args, args.initial_state, sequence, head), 0, span.length, stretch,
-         checkpoints);
+  recompute(load_state(args, args.initial_state, sequence, head), 0, span.length, interval,
+            checkpoints);
   Matrix d_state = load_state(args, args.d_final_state, sequence, head);
   for (int end = span.length; end > 0;) {
-    const int first = (end - 1) / stretch * stretch;
-    replay(checkpoints[first / stretch], first, end, 1, states);
+    const int first = (end - 1) / interval * interval;
+    recompute(checkpoints[first / interval], first, end, 1, states);
     for (int t = end - 1; t >= first; --t) {
       step_back(args, span, t, head, states[t - first], d_state, d_keys);
     }

@@ -8,7 +8,7 @@
 // results. No other block touches those, so the order of every sum is fixed.
 //
 // States are recomputed. A warp keeps 2 sqrt(T) of its columns in the workspace: a checkpoint for
-// each stretch of sqrt(T) tokens, and all of one stretch.
+// each interval of sqrt(T) tokens, and all of one interval.
 
 #include <algorithm>
 #include <cmath>
@@ -56,7 +56,7 @@ struct Params {
   States initial, d_final, d_initial;
   Sequences sequences;
   float* workspace;
-  int stretch;
+  int interval;
   int key_heads;
   int heads_per_key;
   int key_dim;
@@ -170,8 +170,8 @@ struct Step {
 };
 
 /// Keeps the state before every `step`th token of [first, end). A lane reads back only its own.
-__device__ void replay(const Params& params, const Column& column, Keys state, int first, int end,
-                       int step, float* states) {
+__device__ void recompute(const Params& params, const Column& column, Keys state, int first,
+                          int end, int step, float* states) {
   for (int t = first; t < end; ++t) {
     if ((t - first) % step == 0) {
       state.store(states + (t - first) / step * params.key_dim, params.key_dim);
@@ -233,7 +233,7 @@ __device__ void add_terms(const Params& params, const Column& column, int t, con
 __device__ void backward_columns(const Params& params, const Column& column, int columns) {
   auto& terms = shared_memory<Terms[kWarps]>();
   const int warp = warp_index();
-  const std::int64_t floats = std::int64_t{params.stretch} * params.key_dim;
+  const std::int64_t floats = std::int64_t{params.interval} * params.key_dim;
   float* checkpoints = params.workspace + (blockIdx.x * kWarps + warp) * 2 * floats;
   float* states = checkpoints + floats;
   const auto kept = [&](const float* list, int index) {
@@ -242,13 +242,13 @@ __device__ void backward_columns(const Params& params, const Column& column, int
 
   const int start = column.span.first;
   int end = start + column.span.length;
-  replay(params, column, load_state(params, params.initial, column), start, end, params.stretch,
-         checkpoints);
+  recompute(params, column, load_state(params, params.initial, column), start, end, params.interval,
+            checkpoints);
   Keys d_state = load_state(params, params.d_final, column);
   while (end > start) {
-    const int checkpoint = (end - 1 - start) / params.stretch;
-    const int first = start + checkpoint * params.stretch;
-    replay(params, column, kept(checkpoints, checkpoint), first, end, 1, states);
+    const int checkpoint = (end - 1 - start) / params.interval;
+    const int first = start + checkpoint * params.interval;
+    recompute(params, column, kept(checkpoints, checkpoint), first, end, 1, states);
     for (int t = end - 1; t >= first; --t) {
       step_back(params, column, t, kept(states, t - first), d_state, terms[warp]);
       __syncthreads();
@@ -331,8 +331,8 @@ void launch_recurrent(const CombaBackwardArgs& args, GpuCall& call) {
   if (tasks == 0) {
     return;
   }
-  const int stretch = static_cast<int>(std::sqrt(sequences.tokens)) + 1;
-  const std::int64_t block_floats = args.q.shape[3] * 2 * stretch * kWarps;
+  const int interval = static_cast<int>(std::sqrt(sequences.tokens)) + 1;
+  const std::int64_t block_floats = args.q.shape[3] * 2 * interval * kWarps;
   const std::int64_t blocks =
       std::clamp<std::int64_t>(kWorkspaceFloats / block_floats, 1,
                                std::min<std::int64_t>(tasks, call.device().multiprocessors));
@@ -355,7 +355,7 @@ void launch_recurrent(const CombaBackwardArgs& args, GpuCall& call) {
       .d_initial = States::of(args.d_initial_state),
       .sequences = sequences,
       .workspace = call.allocate<float>(blocks * block_floats),
-      .stretch = stretch,
+      .interval = interval,
       .key_heads = static_cast<int>(args.q.shape[2]),
       .heads_per_key = static_cast<int>(args.v.shape[2] / args.q.shape[2]),
       .key_dim = static_cast<int>(args.q.shape[3]),

@@ -1,8 +1,8 @@
-// A walk on mma.sync: a block takes 64 value columns of one head through a segment's premixed
-// chunks. The equations are in chunked/walk.cuh.
+// A walk on mma.sync: a block takes 64 value columns of one head through a segment's prepared
+// chunks. The equations are in chunked/params.cuh.
 //
 // Roles      Four warps hold 16 columns of the state each, and all help to load.
-// Shared     Eight tiles of the feed: 67 KB.
+// Shared     Eight tiles of the pipeline: 67 KB.
 // Barriers   The whole block meets at each tile.
 #pragma once
 
@@ -13,17 +13,17 @@
 
 namespace longwave::comba::sm80 {
 
-inline constexpr int kWalkSlots = 8;
+inline constexpr int kRecurrenceStages = 8;
 
-constexpr Menu walk_menu(Pass pass, int panels) {
+constexpr LoadOrder recurrence_order(Pass pass, int panels) {
   using enum Source;
   switch (pass) {
     case Pass::kOutput:
-      return Menu{}.then({kP, kQ}, panels).then({kValues, kT, kA}).then({kK}, panels);
+      return LoadOrder{}.then({kP, kQ}, panels).then({kValues, kT, kA}).then({kK}, panels);
     case Pass::kReverse:
-      return Menu{}.then({kK}, panels).then({kValues, kA, kT}).then({kQ, kP}, panels);
+      return LoadOrder{}.then({kK}, panels).then({kValues, kA, kT}).then({kQ, kP}, panels);
     default:
-      return Menu{}.then({kP}, panels).then({kValues, kT}).then({kK}, panels);
+      return LoadOrder{}.then({kP}, panels).then({kValues, kT}).then({kK}, panels);
   }
 }
 
@@ -45,12 +45,12 @@ __device__ void add_triangular(Accumulator (&sums)[kChunkFrags], const Fragment 
 }
 
 template <class T, int KeyDim, Pass ThePass>
-class WarpWalk {
+class Mainloop {
  public:
-  __device__ WarpWalk(const Params& params, const Work& work)
+  __device__ Mainloop(const Params& params, const WorkItem& work)
       : params_(params),
         work_(work),
-        feed_(params, work, shared_memory<FeedShared<T, kWalkSlots>>()) {}
+        pipeline_(params, work, shared_memory<PipelineStorage<T, kRecurrenceStages>>()) {}
 
   __device__ __forceinline__ void run() {
     load_state<ThePass>(state_, params_, work_, first_column_);
@@ -72,7 +72,7 @@ class WarpWalk {
   using Sum = Accumulator[kChunkFrags];
   using Operand = Fragment[kChunkFrags];
 
-  __device__ __forceinline__ const Square<T>& next() { return feed_.next(step_, position_); }
+  __device__ __forceinline__ const Square<T>& next() { return pipeline_.next(step_, position_); }
   __device__ Panel& panel(int index) { return reinterpret_cast<Panel*>(state_)[index]; }
 
   /// The state times the next tiles of keys, and for outputs times those of queries between them.
@@ -81,7 +81,7 @@ class WarpWalk {
     for (int i = 0; i < kPanels; ++i) {
       Operand rounded;
       round_to<T>(rounded, panel(i));
-      snapshots_.store(rounded, work_.chunk_at(step_), kPanel * i);
+      chunk_states_.store(rounded, work_.chunk_at(step_), kPanel * i);
       gemm_abt<Acc::kAdd>(Arch{}, reads, rounded, next());
       if constexpr (ThePass == Pass::kOutput) {
         gemm_abt<Acc::kAdd>(Arch{}, output, rounded, next());
@@ -115,12 +115,12 @@ class WarpWalk {
     for (int j = 0; j < kChunkFrags; ++j) {
       const Fragment rows[1] = {transposed(round_to<T>(results[j]))};
       store_rows(rows, first_row + kFrag * j * stride, stride, tokens.length - kFrag * j,
-                 min(params_.timeline.value_dim - first_column_, kFrag));
+                 min(params_.states.value_dim - first_column_, kFrag));
     }
   }
 
   __device__ __forceinline__ void step_forward() {
-    const StateFactors& factors = feed_.factors(step_);
+    const StateFactors& factors = pipeline_.factors(step_);
     Sum update = {};  // first P S, then the residual, then U or Y
     Sum output = {};
     read_state(update, output);
@@ -150,7 +150,7 @@ class WarpWalk {
   }
 
   __device__ __forceinline__ void step_back() {
-    const StateFactors& factors = feed_.factors(step_);
+    const StateFactors& factors = pipeline_.factors(step_);
     Sum update = {};  // first K dS, then the gradient of U from outside, then C Z
     read_state(update, update);
     Operand d_o;
@@ -174,11 +174,11 @@ class WarpWalk {
   }
 
   const Params& params_;
-  const Work& work_;
-  Feed<T, kWalkSlots, walk_menu(ThePass, kPanels)> feed_;
+  const WorkItem& work_;
+  TilePipeline<T, kRecurrenceStages, recurrence_order(ThePass, kPanels)> pipeline_;
   int first_column_ = work_.first_column + kFrag * warp_index();
-  SnapshotWriter<takes_snapshots(ThePass)> snapshots_{params_.snapshots, work_.segment.sequence,
-                                                      work_.head, first_column_};
+  ChunkStateWriter<takes_snapshots(ThePass)> chunk_states_{
+      params_.snapshots, work_.segment.sequence, work_.head, first_column_};
   Accumulator state_[KeyDim / kFrag] = {};
   unsigned step_ = 0;
   int position_ = 0;
@@ -186,10 +186,10 @@ class WarpWalk {
 
 template <class T, int KeyDim, Pass ThePass>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
-    comba_walk(const __grid_constant__ Params params) {
-  const Work work = find_work<ThePass, kPanel>(params);
-  if (!work.is_needless(kPanel)) {
-    WarpWalk<T, KeyDim, ThePass>(params, work).run();
+    comba_chunk(const __grid_constant__ Params params) {
+  const WorkItem work = find_work_item<ThePass, kPanel>(params);
+  if (!work.is_empty(kPanel)) {
+    Mainloop<T, KeyDim, ThePass>(params, work).run();
   }
 }
 

@@ -9,35 +9,32 @@ namespace longwave::comba::sm80 {
 
 /// All its blocks are narrow.
 template <class T, int KeyDim>
-class Walker {
+class Launcher {
  public:
-  static constexpr bool kPremixes = true;
+  static constexpr bool kPrepares = true;
 
   static Plan plan(const Problem& problem, const Sequences& /*sequences*/) {
     return make_plan(problem, false);
   }
 
-  Walker(const Walk& walk, const CombaArgs& args, GpuCall& call)
-      : params_{walk,
-                Strided(args.q),
-                Strided(args.k),
-                Strided(args.p.value_or(args.k)),
-                Strided(args.v),
-                MutableStrided(args.o)},
+  Launcher(const ChunkParams& params, const CombaArgs& args, GpuCall& call)
+      : params_{params,          Strided(args.q),
+                Strided(args.k), Strided(args.p.value_or(args.k)),
+                Strided(args.v), MutableStrided(args.o)},
         call_(call) {}
 
   template <Pass ThePass>
-  void premix() {
+  void prepare() {
     constexpr int kBlocksPerMultiprocessor = 8;
     params_.slices = ceil_div(kBlocksPerMultiprocessor * call_.device().multiprocessors,
                               params_.segment_heads<ThePass>());
-    launch<ThePass>(comba_premix<T, KeyDim, ThePass>, sizeof(PremixShared<T>));
+    launch<ThePass>(comba_prepare<T, KeyDim, ThePass>, sizeof(PrepareStorage<T>));
   }
 
   template <Pass ThePass>
   void run(bool /*wide*/) {
     params_.slices = ceil_div(params_.columns(ThePass), kPanel);
-    launch<ThePass>(comba_walk<T, KeyDim, ThePass>, sizeof(FeedShared<T, kWalkSlots>));
+    launch<ThePass>(comba_chunk<T, KeyDim, ThePass>, sizeof(PipelineStorage<T, kRecurrenceStages>));
   }
 
  private:

@@ -15,7 +15,7 @@ inline constexpr int kPanel = 64;  ///< keys, or value columns
 template <class T>
 using Square = Tile<T, kChunk, kPanel>;
 
-struct Params : Walk {
+struct Params : ChunkParams {
   Strided q, k, p, v;
   MutableStrided o;
 };
@@ -23,7 +23,7 @@ struct Params : Walk {
 enum class Source : std::uint8_t { kQ, kK, kP, kValues, kT, kA };
 
 /// The tiles of a chunk, in the order of their use.
-struct Menu {
+struct LoadOrder {
   struct Item {
     Source source;
     int panel;
@@ -32,7 +32,7 @@ struct Menu {
   int size = 0;
 
   /// Each of `sources` for the first panel, then for the next.
-  constexpr Menu& then(std::initializer_list<Source> sources, int panels = 1) {
+  constexpr LoadOrder& then(std::initializer_list<Source> sources, int panels = 1) {
     for (int panel = 0; panel < panels; ++panel) {
       for (const Source source : sources) {
         items[size++] = {source, panel};
@@ -44,7 +44,7 @@ struct Menu {
 
 /// The thread's pieces of a tile's blocks on and below the diagonal, as offsets in bytes.
 template <class Visit>
-__device__ void for_lower_pieces(Visit visit) {
+__device__ void for_lower_vectors(Visit visit) {
   const unsigned column_block = (threadIdx.x % 8 ^ threadIdx.x / 8 % 8) / 2;
 #pragma unroll
   for (unsigned row_block = 0; row_block < kChunkFrags; ++row_block) {
@@ -54,18 +54,19 @@ __device__ void for_lower_pieces(Visit visit) {
   }
 }
 
-template <class T, int Slots>
-struct FeedShared {
-  Square<T> tiles[Slots];
+template <class T, int Stages>
+struct PipelineStorage {
+  Square<T> tiles[Stages];
   StateFactors factors[4];  ///< of the steps in flight
   /// Of the block's first token in Q, K, P and the values. Registers are too few to keep them.
   const T* first_rows[4];
 };
 
-template <class T, int Slots, Menu TheMenu>
-class Feed {
+template <class T, int Stages, LoadOrder Order>
+class TilePipeline {
  public:
-  __device__ Feed(const Params& params, const Work& work, FeedShared<T, Slots>& shared)
+  __device__ TilePipeline(const Params& params, const WorkItem& work,
+                          PipelineStorage<T, Stages>& shared)
       : params_(params), work_(work), shared_(shared) {
     if (threadIdx.x == 0) {
       const Span& span = work.segment.span;
@@ -78,25 +79,25 @@ class Feed {
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < Slots - kLastBatch; ++i) {
-      start(i / TheMenu.size, i % TheMenu.size, i);
+    for (int i = 0; i < Stages - kLastBatch; ++i) {
+      start(i / Order.size, i % Order.size, i);
     }
   }
 
   /// The next tile, which lasts until the next call. `position` counts the calls within a step of
-  /// the walk, and is a constant once loops are unrolled.
+  /// the params, and is a constant once loops are unrolled.
   __device__ __forceinline__ const Square<T>& next(unsigned step, int& position) {
     if (position % kBatch == 0) {
-      cp_async_wait<Slots - 2 * kBatch>();
+      cp_async_wait<Stages - 2 * kBatch>();
       __syncthreads();
 #pragma unroll
       for (int freed = position == 0 ? kLastBatch : kBatch; freed > 0; --freed) {
-        const int ahead = position + Slots - freed;
-        start(step + ahead / TheMenu.size, ahead % TheMenu.size, (taken_ - freed) % Slots);
+        const int ahead = position + Stages - freed;
+        start(step + ahead / Order.size, ahead % Order.size, (taken_ - freed) % Stages);
       }
     }
     ++position;
-    return shared_.tiles[taken_++ % Slots];
+    return shared_.tiles[taken_++ % Stages];
   }
 
   /// From the step's first tile on.
@@ -106,8 +107,8 @@ class Feed {
 
  private:
   __device__ __forceinline__ void start(unsigned step, int position, unsigned slot) {
-    constexpr Menu kMenu = TheMenu;
-    const auto [source, panel] = kMenu.items[position];
+    constexpr LoadOrder kOrder = Order;
+    const auto [source, panel] = kOrder.items[position];
     const int thread = static_cast<int>(threadIdx.x);
     Square<T>& tile = shared_.tiles[slot];
     const auto load = [&](const Strided& from, int column, int columns) {
@@ -117,38 +118,37 @@ class Feed {
                                   from.strides[1], work_.tokens(step).length, columns, thread);
     };
     if (step < work_.chunks()) {
-      const Premixed& premixed = work_.premixed[work_.chunk_at(step)];
+      const PreparedWy& prepared = work_.prepared[work_.chunk_at(step)];
       if (source == Source::kT || source == Source::kA) {
-        const auto* from =
-            reinterpret_cast<const std::byte*>(premixed.mixers[source == Source::kA]);
-        for_lower_pieces(
+        const auto* from = reinterpret_cast<const std::byte*>(prepared.wy[source == Source::kA]);
+        for_lower_vectors(
             [&](unsigned at) { cp_async_128(shared_address(&tile) + at, from + at, 16); });
       } else if (source == Source::kValues) {
         const int column = work_.first_column;
-        load(params_.v, 0, column < 0 ? 0 : params_.timeline.value_dim - column);
+        load(params_.v, 0, column < 0 ? 0 : params_.states.value_dim - column);
       } else {
         load(source == Source::kQ   ? params_.q
              : source == Source::kK ? params_.k
                                     : params_.p,
-             kPanel * panel, params_.timeline.key_dim - kPanel * panel);
+             kPanel * panel, params_.states.key_dim - kPanel * panel);
       }
       if (kWithFactors && position == 0 && 16 * thread < sizeof(StateFactors)) {
         cp_async_128(shared_address(&shared_.factors[step % 4]) + 16 * thread,
-                     reinterpret_cast<const uint4*>(&premixed.factors) + thread, 16);
+                     reinterpret_cast<const uint4*>(&prepared.factors) + thread, 16);
       }
     }
     cp_async_commit();
   }
 
   /// The tiles that arrive at one meeting of the block; a step's last batch may have fewer.
-  static constexpr int kBatch = Slots / 4;
-  static constexpr int kLastBatch = (TheMenu.size - 1) % kBatch + 1;
+  static constexpr int kBatch = Stages / 4;
+  static constexpr int kLastBatch = (Order.size - 1) % kBatch + 1;
   static constexpr bool kWithFactors =
-      std::ranges::count(TheMenu.items, Source::kT, &Menu::Item::source) > 0;
+      std::ranges::count(Order.items, Source::kT, &LoadOrder::Item::source) > 0;
 
   const Params& params_;
-  const Work& work_;
-  FeedShared<T, Slots>& shared_;
+  const WorkItem& work_;
+  PipelineStorage<T, Stages>& shared_;
   unsigned taken_ = 0;
 };
 

@@ -1,7 +1,7 @@
-// T, A and the factors of all chunks, side by side, into the workspace (see chunked/walk.cuh).
+// T, A and the factors of all chunks, side by side, into the workspace (see chunked/params.cuh).
 //
 // Roles      One warpgroup does everything.
-// Shared     Four tiles of the feed, T and A: 57 KB.
+// Shared     Four tiles of the pipeline, T and A: 57 KB.
 // Barriers   The whole block meets at each tile, and around the inversion.
 #pragma once
 
@@ -11,28 +11,30 @@
 
 namespace longwave::comba::sm80 {
 
-inline constexpr int kPremixSlots = 4;
+inline constexpr int kPrepareStages = 4;
 
 template <class T>
-struct PremixShared {
-  FeedShared<T, kPremixSlots> feed;
-  Mixers<T> mixers;
+struct PrepareStorage {
+  PipelineStorage<T, kPrepareStages> pipeline;
+  WyTiles<T> wy;
   Gates gates;
-  MixScratch scratch;
+  WyScratch scratch;
 };
 
-constexpr Menu premix_menu(Pass pass, int panels) {
+constexpr LoadOrder prepare_order(Pass pass, int panels) {
   using enum Source;
-  return has_queries(pass) ? Menu{}.then({kP, kQ, kK}, panels) : Menu{}.then({kP, kK}, panels);
+  return has_queries(pass) ? LoadOrder{}.then({kP, kQ, kK}, panels)
+                           : LoadOrder{}.then({kP, kK}, panels);
 }
 
 template <class T, int KeyDim, Pass ThePass>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
-    comba_premix(const __grid_constant__ Params params) {
-  auto& shared = shared_memory<PremixShared<T>>();
-  const Work work = find_work<ThePass, 0>(params);
+    comba_prepare(const __grid_constant__ Params params) {
+  auto& shared = shared_memory<PrepareStorage<T>>();
+  const WorkItem work = find_work_item<ThePass, 0>(params);
   const int row = warp_index();
-  Feed<T, kPremixSlots, premix_menu(ThePass, KeyDim / kPanel)> feed(params, work, shared.feed);
+  TilePipeline<T, kPrepareStages, prepare_order(ThePass, KeyDim / kPanel)> pipeline(
+      params, work, shared.pipeline);
 #pragma unroll 1
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
     if (row == 0) {
@@ -45,7 +47,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     Norms norms{{0, 0}, {0, 0}, {0, 0}};  // squares at first; zeros give norms of 1
     int position = 0;
     const auto next = [&](RowValues& sums) -> const Square<T>& {
-      const Square<T>& tile = feed.next(chunk, position);
+      const Square<T>& tile = pipeline.next(chunk, position);
       if (params.l2norm) {
         const RowValues more = row_squares(tile, kFrag * row);
         sums = {sums.x[0] + more.x[0], sums.x[1] + more.x[1]};
@@ -70,19 +72,20 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     const RowGates gates(shared.gates, kFrag * row);
     norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
     store_key_logs(norms.k, gates, kFrag * row, shared.scratch);
-    Premixed& premixed = work.premixed[chunk];
+    PreparedWy& prepared = work.prepared[chunk];
     const RowFactors rows =
-        make_factors<T, ThePass>(gates, norms, params, kFrag * row, premixed.factors);
-    scale(scores, params.odd_scale);
+        make_factors<T, ThePass>(gates, norms, params, kFrag * row, prepared.factors);
+    scale(scores, params.outer_scale);
     __syncthreads();
-    mix_row<ThePass>(reads, scores, rows, shared.scratch.key_logs, shared.gates, row, shared.mixers,
-                     shared.scratch.blocks[row], NamedBarrier{1, kWarpgroupThreads});
+    wy_transform<ThePass>(reads, scores, rows, shared.scratch.key_logs, shared.gates, row,
+                          shared.wy, shared.scratch.blocks[row],
+                          NamedBarrier{1, kWarpgroupThreads});
     __syncthreads();
-    for_lower_pieces([&](unsigned at) {
-      auto* to = reinterpret_cast<uint4*>(&premixed.mixers) + at / 16;
-      to[0] = load_shared_128(shared_address(&shared.mixers.t) + at);
+    for_lower_vectors([&](unsigned at) {
+      auto* to = reinterpret_cast<uint4*>(&prepared.wy) + at / 16;
+      to[0] = load_shared_128(shared_address(&shared.wy.t) + at);
       if constexpr (has_queries(ThePass)) {
-        to[sizeof(Square<T>) / 16] = load_shared_128(shared_address(&shared.mixers.a) + at);
+        to[sizeof(Square<T>) / 16] = load_shared_128(shared_address(&shared.wy.a) + at);
       }
     });
   }

@@ -12,7 +12,7 @@
 // Barriers   readers: Q and P, filled by TMA; drained once the recurring warps have read the state.
 //            keys:    K, filled by TMA and a gate warp; drained once they have updated it.
 //            norms:   filled by the recurring warps of a wide block; drained with the keys.
-//            mixers:  filled by a mixing warpgroup; drained by the recurring warps.
+//            wy:  filled by a mixing warpgroup; drained by the recurring warps.
 //            values:  filled by TMA; drained by the recurring warps once O stands there.
 //
 // The roles' loops together must stay under the 32 KB of the instruction cache, which is why the
@@ -29,24 +29,24 @@ namespace longwave::comba::sm90 {
 template <class C>
 __device__ void set_up(Shared<C>& shared, int group, int warp) {
   if (threadIdx.x == 0) {
-    constexpr int kConsumers = std::max(C::kRecurring * kWarpgroupThreads, 1);
+    constexpr int kConsumers = std::max(C::kStateGroups * kWarpgroupThreads, 1);
     shared.readers.init(1, kConsumers);
-    shared.keys.init(C::kMixing > 0 ? 1 + kWarpThreads : 1, kConsumers);
-    shared.mixers.init(C::kMixing > 0 ? kWarpgroupThreads : 1, kConsumers);
+    shared.keys.init(C::kWyGroups > 0 ? 1 + kWarpThreads : 1, kConsumers);
+    shared.wy.init(C::kWyGroups > 0 ? kWarpgroupThreads : 1, kConsumers);
     shared.values.init(1, kConsumers);
     shared.norms.init(kConsumers, 1);
   }
-  static_assert(C::kWarpgroups >= C::kMixerStages);
-  if (group < C::kMixerStages) {
-    clear_upper_blocks(shared.mixer_slots[group], warp);
+  static_assert(C::kWarpgroups >= C::kWyStages);
+  if (group < C::kWyStages) {
+    clear_upper_triangle(shared.mixer_slots[group], warp);
   }
   fence_proxy_async(Arch{});
   __syncthreads();
 }
 
 template <class C>
-__device__ void move(const Params& params, Shared<C>& shared, const Work& work, int warp) {
-  if constexpr (C::kMixing > 0) {
+__device__ void move(const Params& params, Shared<C>& shared, const WorkItem& work, int warp) {
+  if constexpr (C::kWyGroups > 0) {
     if (warp < kGateWarps) {
       sum_gates(params, shared, work, warp);
       return;
@@ -57,25 +57,25 @@ __device__ void move(const Params& params, Shared<C>& shared, const Work& work, 
   }
   if (warp == kGateWarps) {
     load_keys(params, shared, work);
-  } else if (warp > kGateWarps && C::kRecurring == 0) {
-    store_premixed(shared, work);
+  } else if (warp > kGateWarps && C::kStateGroups == 0) {
+    store_prepared(shared, work);
   } else if (warp > kGateWarps) {
     move_values(params, shared, work);
-  } else if (C::kMixing == 0 && warp == 0) {
-    load_premixed(shared, work);
+  } else if (C::kWyGroups == 0 && warp == 0) {
+    load_prepared(shared, work);
   }
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
-    comba_walk(const __grid_constant__ Params params) {
+    comba_chunk(const __grid_constant__ Params params) {
   static_assert(sizeof(Shared<C>) <= Arch::kSharedLimit);
   auto& shared = shared_memory<Shared<C>>();
   const int group = warp_index() / kWarpgroupWarps;
   const int warp = warp_index() % kWarpgroupWarps;
-  const Work work = find_work<C::kPass, C::kColumns>(params);
+  const WorkItem work = find_work_item<C::kPass, C::kColumns>(params);
   // A replay runs beside the reverse pass, which has waited for what both need.
-  constexpr bool kFollows = C::kPass == Pass::kReplay && C::kRecurring > 0;
+  constexpr bool kFollows = C::kPass == Pass::kReplay && C::kStateGroups > 0;
   if constexpr (C::kPass == Pass::kReverse) {
     pdl_wait();
   }
@@ -84,21 +84,21 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   if constexpr (!kFollows) {
     pdl_wait();
   }
-  if (work.is_needless(C::kColumns)) {
+  if (work.is_empty(C::kColumns)) {
     return;
   }
 
   if (group == 0) {
-    set_max_registers<C::kMoveRegisters, C::kLaunchRegisters>(Arch{});
+    set_max_registers<C::kProducerRegisters, C::kLaunchRegisters>(Arch{});
     move(params, shared, work, warp);
-  } else if (group <= C::kMixing) {
-    if constexpr (C::kMixing > 0) {
-      set_max_registers<C::kMixRegisters, C::kLaunchRegisters>(Arch{});
+  } else if (group <= C::kWyGroups) {
+    if constexpr (C::kWyGroups > 0) {
+      set_max_registers<C::kWyRegisters, C::kLaunchRegisters>(Arch{});
       mix(params, shared, work, group - 1, warp);
     }
-  } else if constexpr (C::kRecurring > 0) {
-    set_max_registers<C::kRecurRegisters, C::kLaunchRegisters>(Arch{});
-    recur(params, shared, work, group - 1 - C::kMixing, warp);
+  } else if constexpr (C::kStateGroups > 0) {
+    set_max_registers<C::kStateRegisters, C::kLaunchRegisters>(Arch{});
+    recur(params, shared, work, group - 1 - C::kWyGroups, warp);
     if constexpr (kFollows) {
       pdl_wait();  // so that this kernel's end implies that one's
     }

@@ -8,15 +8,16 @@
 namespace longwave::comba::sm90 {
 
 template <class T, int KeyDim>
-class Walker {
+class Launcher {
  public:
-  static constexpr bool kPremixes = is_premixed(KeyDim);
+  static constexpr bool kPrepares = has_prepare_pass(KeyDim);
 
   static Plan plan(const Problem& problem, const Sequences& sequences) {
     return sequences.packed() ? make_packed_plan(problem, sequences.count) : make_plan(problem);
   }
 
-  Walker(const Walk& walk, const CombaArgs& args, GpuCall& call) : params_{walk}, call_(call) {
+  Launcher(const ChunkParams& params, const CombaArgs& args, GpuCall& call)
+      : params_{params}, call_(call) {
     if (!call.measuring()) {
       const auto map = args.cu_seqlens ? make_varlen_map : make_tile_map;
       params_.q = map(args.q, kChunk);
@@ -28,8 +29,8 @@ class Walker {
   }
 
   template <Pass ThePass>
-  void premix() {
-    if constexpr (kPremixes) {
+  void prepare() {
+    if constexpr (kPrepares) {
       params_.slices =
           std::max(call_.device().multiprocessors / params_.segment_heads<ThePass>(), 1);
       launch<Traits<T, KeyDim, ThePass, 0>>(false);
@@ -39,8 +40,8 @@ class Walker {
   /// The passes that take snapshots are bound by memory in narrow blocks too, and have no others.
   template <Pass ThePass>
   void run(bool wide) {
-    const bool overlaps = kPremixes || ThePass == Pass::kReplay ||
-                          (ThePass == Pass::kOutput && params_.timeline.segments.cuts() > 0);
+    const bool overlaps = kPrepares || ThePass == Pass::kReplay ||
+                          (ThePass == Pass::kOutput && params_.states.segments.splits() > 0);
     params_.slices = ceil_div(params_.columns(ThePass), wide ? 128 : 64);
     if (wide) {
       launch<Traits<T, KeyDim, ThePass, takes_snapshots(ThePass) ? 1 : 2>>(overlaps);
@@ -52,12 +53,12 @@ class Walker {
  private:
   template <class C>
   void launch(bool pdl) {
-    call_.launch(comba_walk<C>,
+    call_.launch(comba_chunk<C>,
                  {.grid = static_cast<unsigned>(params_.segment_heads<C::kPass>()) * params_.slices,
                   .threads = C::kThreads,
                   .shared_bytes = sizeof(Shared<C>),
                   .pdl = pdl,
-                  .cluster_size = takes_snapshots(C::kPass) && C::kRecurring > 0 ? 2U : 1U},
+                  .cluster_size = takes_snapshots(C::kPass) && C::kStateGroups > 0 ? 2U : 1U},
                  params_);
   }
 

@@ -18,7 +18,7 @@ __device__ Rows wait_for_rows(const Params& params, Shared<C>& shared, unsigned 
                               int first_token) {
   const unsigned slot = shared.keys.stage(chunk);
   const auto& keys = shared.key_slots[slot];
-  const bool measures = params.l2norm && !C::kRecurringMeasures;
+  const bool measures = params.l2norm && !C::kNormsInStateGroups;
   Norms norms;
   shared.readers.consumer_wait(chunk);
   if (measures && params.has_p) {
@@ -36,7 +36,7 @@ __device__ Rows wait_for_rows(const Params& params, Shared<C>& shared, unsigned 
     }
     norms = {reciprocal_norms(norms.q), reciprocal_norms(norms.k), reciprocal_norms(norms.p)};
   }
-  if constexpr (C::kRecurringMeasures) {
+  if constexpr (C::kNormsInStateGroups) {
     if (params.l2norm) {
       const auto load = [&](int i) {
         return RowValues::load(shared.norm_slots[slot][i] + first_token);
@@ -49,13 +49,14 @@ __device__ Rows wait_for_rows(const Params& params, Shared<C>& shared, unsigned 
 }
 
 template <class C>
-__device__ void mix(const Params& params, Shared<C>& shared, const Work& work, int turn, int row) {
+__device__ void mix(const Params& params, Shared<C>& shared, const WorkItem& work, int turn,
+                    int row) {
   const NamedBarrier warpgroup{1 + turn, kWarpgroupThreads};
 #pragma unroll 1
-  for (unsigned chunk = turn; chunk < work.chunks(); chunk += C::kMixing) {
+  for (unsigned chunk = turn; chunk < work.chunks(); chunk += C::kWyGroups) {
     const auto& keys = shared.key_slots[shared.keys.stage(chunk)];
     const Gates& gates = shared.gate_slots[shared.keys.stage(chunk)];
-    const unsigned slot = shared.mixers.stage(chunk);
+    const unsigned slot = shared.wy.stage(chunk);
 
     const auto [row_gates, norms] = wait_for_rows(params, shared, chunk, kFrag * row);
     const float* key_logs = gates.log_decay;
@@ -69,21 +70,21 @@ __device__ void mix(const Params& params, Shared<C>& shared, const Work& work, i
     if constexpr (C::kQueries) {
       gemm_abt<Acc::kZeroInit>(Arch{}, scores, keys.q, keys.k);
     }
-    shared.mixers.producer_acquire(chunk);
+    shared.wy.producer_acquire(chunk);
     const RowFactors rows = make_factors<typename C::T, C::kPass>(
         row_gates, norms, params, kFrag * row, shared.factor_slots[slot]);
     if (params.l2norm) {
       warpgroup.arrive_and_wait();
     }
     gemm_wait<0>(Arch{}, reads, scores);
-    if (C::kQueries && params.odd_scale != 1) {
-      scale(scores, params.odd_scale);
+    if (C::kQueries && params.outer_scale != 1) {
+      scale(scores, params.outer_scale);
     }
 
-    mix_row<C::kPass>(reads, scores, rows, key_logs, gates, row, shared.mixer_slots[slot],
-                      shared.scratch[turn].blocks[row], warpgroup);
+    wy_transform<C::kPass>(reads, scores, rows, key_logs, gates, row, shared.mixer_slots[slot],
+                           shared.scratch[turn].blocks[row], warpgroup);
     fence_proxy_async(Arch{});
-    shared.mixers.producer_commit(chunk);
+    shared.wy.producer_commit(chunk);
   }
 }
 

@@ -24,7 +24,7 @@ __device__ void start_reading(const Params& params, Shared<C>& shared, unsigned 
   const auto& keys = shared.key_slots[shared.keys.stage(chunk)];
   shared.readers.consumer_wait(chunk);
   shared.keys.consumer_wait(chunk);
-  constexpr int kPart = C::kKeyDim < 256 ? C::kKeyDim : 128 / C::kRecurring;
+  constexpr int kPart = C::kKeyDim < 256 ? C::kKeyDim : 128 / C::kStateGroups;
   const auto start = [&]<Acc Mode>(int first_key) {
     Fragment rounded[kPart / kFrag];
 #pragma unroll
@@ -69,8 +69,8 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
                             int column, Accumulator (&state)[C::kKeyDim / kFrag], Keep keep) {
   using T = typename C::T;
   const auto& keys = shared.key_slots[shared.keys.stage(chunk)];
-  const auto& mixers = shared.mixer_slots[shared.mixers.stage(chunk)];
-  const StateFactors& factors = shared.factor_slots[shared.mixers.stage(chunk)];
+  const auto& wy = shared.mixer_slots[shared.wy.stage(chunk)];
+  const StateFactors& factors = shared.factor_slots[shared.wy.stage(chunk)];
   const auto& values = shared.value_slots[shared.values.stage(chunk)][group];
 
   Accumulator update[kChunkFrags];  // first P S, then the residual, then U
@@ -78,7 +78,7 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
   start_reading(params, shared, chunk, state, update, output, keep);
 
   // Where registers allow, what a step needs from shared memory is loaded before its wait.
-  constexpr bool kShortOfRegisters = C::kRecurRegisters < 3 * C::kKeyDim / 4 + 128;
+  constexpr bool kShortOfRegisters = C::kStateRegisters < 3 * C::kKeyDim / 4 + 128;
   constexpr int kOutputProducts = C::kQueries ? 1 : 0;
   ColumnValues column_factors[kChunkFrags];
   Fragment v[kChunkFrags];
@@ -86,7 +86,7 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
     v[j] = load_transposed(values, kFrag * j, column);
     column_factors[j] = ColumnValues::load(factors.read + kFrag * j);
   };
-  shared.mixers.consumer_wait(chunk);
+  shared.wy.consumer_wait(chunk);
   shared.values.consumer_wait(chunk);
 #pragma unroll
   for (int j = 0; j < kChunkFrags && !kShortOfRegisters; ++j) {
@@ -112,7 +112,7 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
   const float decay = factors.decay;
   Fragment rounded[kChunkFrags];
   round_to<T>(rounded, update);
-  gemm_abt<Acc::kZeroInit>(Arch{}, update, rounded, mixers.t);
+  gemm_abt<Acc::kZeroInit>(Arch{}, update, rounded, wy.t);
   scale(state, decay);
 
   if constexpr (C::kQueries) {
@@ -123,15 +123,15 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
       output[j] = output[j] * column_factors[j];
     }
   }
-  // Premixed blocks have one slot of values, whose next load must not queue behind Q and P.
-  if constexpr (C::kMixing > 0) {
+  // PreparedWy blocks have one slot of values, whose next load must not queue behind Q and P.
+  if constexpr (C::kWyGroups > 0) {
     shared.readers.consumer_release(chunk);
   }
   load_columns(column_factors, factors.write);
   gemm_wait<0>(Arch{}, update);
   if constexpr (C::kQueries) {
     round_to<T>(rounded, update);
-    gemm_abt<Acc::kAdd>(Arch{}, output, rounded, mixers.a);
+    gemm_abt<Acc::kAdd>(Arch{}, output, rounded, wy.a);
   }
   Fragment written[kChunkFrags];
 #pragma unroll
@@ -143,10 +143,10 @@ __device__ void recur_chunk(const Params& params, Shared<C>& shared, unsigned ch
   if constexpr (C::kQueries) {
     gemm_wait<1>(Arch{}, output);
   }
-  shared.mixers.consumer_release(chunk);
+  shared.wy.consumer_release(chunk);
   hand_over(shared, chunk, group, column, C::kQueries ? output : update);
   gemm_wait<0>(Arch{}, state);
-  if constexpr (C::kMixing == 0) {
+  if constexpr (C::kWyGroups == 0) {
     shared.readers.consumer_release(chunk);
   }
   shared.keys.consumer_release(chunk);
@@ -158,12 +158,12 @@ __device__ void reverse_chunk(const Params& params, Shared<C>& shared, unsigned 
                               Accumulator (&state)[C::kKeyDim / kFrag], Keep keep) {
   using T = typename C::T;
   const auto& keys = shared.key_slots[shared.keys.stage(chunk)];
-  const auto& mixers = shared.mixer_slots[shared.mixers.stage(chunk)];
-  const StateFactors& factors = shared.factor_slots[shared.mixers.stage(chunk)];
+  const auto& wy = shared.mixer_slots[shared.wy.stage(chunk)];
+  const StateFactors& factors = shared.factor_slots[shared.wy.stage(chunk)];
 
   Accumulator update[kChunkFrags];  // first K dS, then the gradient of U from outside, then C Z
   start_reading(params, shared, chunk, state, update, update, keep);
-  shared.mixers.consumer_wait(chunk);
+  shared.wy.consumer_wait(chunk);
   shared.values.consumer_wait(chunk);
   Fragment d_o[kChunkFrags];
   Fragment queried[kChunkFrags];
@@ -174,20 +174,20 @@ __device__ void reverse_chunk(const Params& params, Shared<C>& shared, unsigned 
   }
   gemm_wait<0>(Arch{}, update);
   scale_columns(update, factors.write);
-  gemm_ab<Acc::kAdd>(Arch{}, update, d_o, mixers.a);
+  gemm_ab<Acc::kAdd>(Arch{}, update, d_o, wy.a);
   scale(state, factors.decay);
 
   gemm_wait<0>(Arch{}, update);
   Fragment rounded[kChunkFrags];
   round_to<T>(rounded, update);
-  gemm_ab<Acc::kZeroInit>(Arch{}, update, rounded, mixers.t);
+  gemm_ab<Acc::kZeroInit>(Arch{}, update, rounded, wy.t);
   gemm_ab<Acc::kAdd>(Arch{}, state, queried, keys.q);
 
   gemm_wait<1>(Arch{}, update);
   Fragment erased[kChunkFrags];
   round_columns<T>(erased, update, factors.read);
   gemm_ab<Acc::kAdd>(Arch{}, state, erased, keys.read_keys(params));
-  shared.mixers.consumer_release(chunk);
+  shared.wy.consumer_release(chunk);
   hand_over(shared, chunk, 0, column, update);
   gemm_wait<0>(Arch{}, state);
   shared.readers.consumer_release(chunk);
@@ -203,7 +203,7 @@ __device__ void measure(const Params& params, Shared<C>& shared, unsigned chunk,
   shared.readers.consumer_wait(chunk);
   shared.keys.consumer_wait(chunk);
 #pragma unroll 1
-  for (int i = group; i < (C::kQueries ? 3 : 2); i += C::kRecurring) {
+  for (int i = group; i < (C::kQueries ? 3 : 2); i += C::kStateGroups) {
     const auto& tile = i == 0 ? keys.k : i == 1 ? keys.read_keys(params) : keys.q;
     const RowValues norms = reciprocal_norms(row_squares(tile, first_token));
     for (const int e : {0, 2}) {
@@ -215,16 +215,16 @@ __device__ void measure(const Params& params, Shared<C>& shared, unsigned chunk,
 }
 
 template <class C>
-__device__ __forceinline__ void recur(const Params& params, Shared<C>& shared, const Work& work,
+__device__ __forceinline__ void recur(const Params& params, Shared<C>& shared, const WorkItem& work,
                                       int group, int warp) {
   const int first_column = work.first_column + group * kWarpgroupRows + warp * kFrag;
   Accumulator state[C::kKeyDim / kFrag] = {};
   load_state<C::kPass>(state, params, work, first_column);
-  const SnapshotWriter<takes_snapshots(C::kPass)> snapshots(params.snapshots, work.segment.sequence,
-                                                            work.head, first_column);
+  const ChunkStateWriter<takes_snapshots(C::kPass)> snapshots(
+      params.snapshots, work.segment.sequence, work.head, first_column);
   [[maybe_unused]] unsigned measured = 0;
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
-    if constexpr (C::kRecurringMeasures) {
+    if constexpr (C::kNormsInStateGroups) {
 #pragma unroll 1
       for (; params.l2norm && measured < min(chunk + 2, work.chunks()); ++measured) {
         measure(params, shared, measured, group, warp * kFrag);

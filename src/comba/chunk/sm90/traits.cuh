@@ -14,42 +14,42 @@ namespace longwave::comba::sm90 {
 
 inline constexpr int kGateWarps = 2;
 
-struct Params : Walk {
+struct Params : ChunkParams {
   CUtensorMap q, k, p, v, o;  ///< window maps if the sequences are packed
 };
 
-/// Without recurring warpgroups, the kernel only premixes.
-template <class Element, int KeyDim, Pass ThePass, int Recurring>
+/// Without recurring warpgroups, the kernel only prepares.
+template <class Element, int KeyDim, Pass ThePass, int StateGroups>
 struct Traits {
   using T = Element;
   static constexpr int kKeyDim = KeyDim;
   static constexpr Pass kPass = ThePass;
   static constexpr bool kQueries = has_queries(ThePass);
-  static constexpr bool kWide = Recurring == 2;
+  static constexpr bool kWide = StateGroups == 2;
 
   /// Warpgroups.
-  static constexpr int kRecurring = Recurring;
-  static constexpr int kMixing = is_premixed(KeyDim) ? Recurring == 0
-                                 : kWide             ? 1
-                                 : KeyDim == 64      ? 3
-                                                     : 2;
+  static constexpr int kStateGroups = StateGroups;
+  static constexpr int kWyGroups = has_prepare_pass(KeyDim) ? StateGroups == 0
+                                   : kWide                  ? 1
+                                   : KeyDim == 64           ? 3
+                                                            : 2;
   /// A lone mixing warpgroup sets the pace, so the recurring ones find the l2 norms for it.
-  static constexpr bool kRecurringMeasures = kWide && kMixing > 0;
-  static constexpr int kWarpgroups = 1 + kMixing + kRecurring;
+  static constexpr bool kNormsInStateGroups = kWide && kWyGroups > 0;
+  static constexpr int kWarpgroups = 1 + kWyGroups + kStateGroups;
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
-  static constexpr int kColumns = kRecurring * kWarpgroupRows;
+  static constexpr int kColumns = kStateGroups * kWarpgroupRows;
 
   static constexpr int kKeyStages = KeyDim == 256 ? 2 : KeyDim == 128 ? 3 : kWide ? 4 : 5;
   static constexpr int kValueStages = KeyDim == 256 ? 1 : KeyDim == 128 ? 2 : 3;
-  static constexpr int kMixerStages = KeyDim == 256 ? 1 : KeyDim == 128 && kWide ? 2 : 3;
+  static constexpr int kWyStages = KeyDim == 256 ? 1 : KeyDim == 128 && kWide ? 2 : 3;
 
   /// Two warpgroups need not trade registers: each can have all that a thread may.
   static constexpr int kLaunchRegisters = 512 / kWarpgroups / 8 * 8;
-  static constexpr int kMoveRegisters = kWarpgroups == 2 ? kLaunchRegisters : 24;
-  static constexpr int kMixRegisters = kWide ? 104 : kLaunchRegisters;
-  static constexpr int kRecurRegisters =
-      (kWarpgroups * kLaunchRegisters - kMoveRegisters - kMixing * kMixRegisters) /
-      std::max(kRecurring, 1) / 8 * 8;
+  static constexpr int kProducerRegisters = kWarpgroups == 2 ? kLaunchRegisters : 24;
+  static constexpr int kWyRegisters = kWide ? 104 : kLaunchRegisters;
+  static constexpr int kStateRegisters =
+      (kWarpgroups * kLaunchRegisters - kProducerRegisters - kWyGroups * kWyRegisters) /
+      std::max(kStateGroups, 1) / 8 * 8;
 
   using KeyTile = Tile<T, kChunk, kKeyDim>;
   using SquareTile = Tile<T, kChunk, kChunk>;
@@ -66,17 +66,18 @@ struct Shared {
   };
 
   Keys key_slots[C::kKeyStages];
-  Mixers<typename C::T> mixer_slots[C::kMixerStages];
-  typename C::SquareTile value_slots[C::kValueStages][std::max(C::kRecurring, 1)];
+  WyTiles<typename C::T> mixer_slots[C::kWyStages];
+  typename C::SquareTile value_slots[C::kValueStages][std::max(C::kStateGroups, 1)];
   Gates gate_slots[C::kKeyStages];
-  StateFactors factor_slots[C::kMixerStages];
+  StateFactors factor_slots[C::kWyStages];
   /// Of K, P and Q.
-  std::conditional_t<C::kRecurringMeasures, float[C::kKeyStages][3][kChunk], std::monostate>
+  std::conditional_t<C::kNormsInStateGroups, float[C::kKeyStages][3][kChunk], std::monostate>
       norm_slots;
-  std::conditional_t<(C::kMixing > 0), MixScratch[std::max(C::kMixing, 1)], std::monostate> scratch;
-  Pipeline<C::kKeyStages, std::max(C::kMixing, 1)> readers;
-  Pipeline<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kMixing, 1))> keys;
-  Pipeline<C::kMixerStages, std::max(C::kMixing, 1)> mixers;
+  std::conditional_t<(C::kWyGroups > 0), WyScratch[std::max(C::kWyGroups, 1)], std::monostate>
+      scratch;
+  Pipeline<C::kKeyStages, std::max(C::kWyGroups, 1)> readers;
+  Pipeline<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kWyGroups, 1))> keys;
+  Pipeline<C::kWyStages, std::max(C::kWyGroups, 1)> wy;
   Pipeline<C::kValueStages> values;
   Pipeline<C::kKeyStages> norms;
 };
