@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "runtime/gpu_call.h"
-#include "video/launch.h"
+#include "video/kernels.h"
 
 namespace longwave::video {
 namespace {

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "device/products.cuh"
-#include "video/attention/tasks.cuh"
+#include "video/attention/work.cuh"
 
 namespace longwave::video {
 

@@ -1,7 +1,7 @@
-#include "video/attention/prepare.cuh"
+#include "video/attention/launch.cuh"
 #include "video/attention/sm80/backward.cuh"
-#include "video/attention/sm80/kernel.cuh"
-#include "video/launch.h"
+#include "video/attention/sm80/forward.cuh"
+#include "video/kernels.h"
 
 namespace longwave::video {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/cp_async.cuh"
-#include "video/attention/tasks.cuh"
+#include "video/attention/work.cuh"
 
 namespace longwave::video::sm80 {
 

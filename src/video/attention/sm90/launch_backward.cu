@@ -1,6 +1,6 @@
-#include "video/attention/prepare.cuh"
+#include "video/attention/launch.cuh"
 #include "video/attention/sm90/backward.cuh"
-#include "video/launch.h"
+#include "video/kernels.h"
 
 namespace longwave::video {
 namespace {

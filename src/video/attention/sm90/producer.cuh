@@ -5,7 +5,7 @@
 #include "device/products.cuh"
 #include "device/sm90/tma.cuh"
 #include "runtime/tensor_map.h"
-#include "video/attention/tasks.cuh"
+#include "video/attention/work.cuh"
 
 namespace longwave::video::sm90 {
 

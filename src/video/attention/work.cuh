@@ -5,8 +5,8 @@
 
 #include "common/views.h"
 #include "device/global.cuh"
-#include "video/attention/partial.cuh"
 #include "video/attention/softmax.cuh"
+#include "video/attention/stream_k_merge.cuh"
 #include "video/scheduler/schedule.h"
 
 namespace longwave::video {

@@ -1,6 +1,6 @@
-#include "video/attention/prepare.cuh"
-#include "video/attention/sm90/kernel.cuh"
-#include "video/launch.h"
+#include "video/attention/launch.cuh"
+#include "video/attention/sm90/forward.cuh"
+#include "video/kernels.h"
 
 namespace longwave::video {
 namespace {
