@@ -50,7 +50,7 @@ void write_frames_on_cpu(const FrameWriteArgs& args) {
 void check_frames_on_cpu(const FrameCheckArgs& args) {
   const auto check = FrameCheck::of(args);
   for (std::int64_t b = 0; b < args.frame_table.shape[0]; ++b) {
-    check.conclude(b, false);
+    check.store_count(b, false);
   }
 }
 

@@ -21,26 +21,26 @@ constexpr int kVectorsPerThread = 2;  // of the keys, and as many of the values
 constexpr int kVectorsPerBlock = kThreads * kVectorsPerThread;
 
 /// An element's place in a frame (S, NH, D).
-struct Place {
+struct Coord {
   std::int64_t token;
   std::int64_t head;
   std::int64_t channel;
 };
 
 __device__ Vector128 load(const TensorView& chunk, std::int64_t request, std::int64_t first_token,
-                          const Place& place) {
+                          const Coord& coord) {
   const std::int64_t offset = request * chunk.strides[0] +
-                              (first_token + place.token) * chunk.strides[1] +
-                              place.head * chunk.strides[2] + place.channel;
+                              (first_token + coord.token) * chunk.strides[1] +
+                              coord.head * chunk.strides[2] + coord.channel;
   return *reinterpret_cast<const Vector128*>(static_cast<const std::uint16_t*>(chunk.data) +
                                              offset);
 }
 
 __device__ void store(const MutableTensorView& pool, std::int64_t request, std::int64_t slot,
-                      const Place& place, Vector128 vector) {
+                      const Coord& coord, Vector128 vector) {
   const std::int64_t offset = request * pool.strides[0] + slot * pool.strides[1] +
-                              place.token * pool.strides[2] + place.head * pool.strides[3] +
-                              place.channel;
+                              coord.token * pool.strides[2] + coord.head * pool.strides[3] +
+                              coord.channel;
   *reinterpret_cast<Vector128*>(static_cast<std::uint16_t*>(pool.data) + offset) = vector;
 }
 
@@ -65,26 +65,26 @@ __global__ void __launch_bounds__(kThreads) copy_frames(const __grid_constant__ 
   const std::int64_t seen = static_cast<const std::int64_t*>(
       cache.frames_seen.data)[request * cache.frames_seen.strides[0]];
 
-  Place places[kVectorsPerThread];
+  Coord coords[kVectorsPerThread];
   Vector128 keys[kVectorsPerThread] = {};
   Vector128 values[kVectorsPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
     const std::int64_t vector = part * kVectorsPerBlock + i * kThreads + threadIdx.x;
     const std::int64_t row = vector / vectors_per_row;
-    places[i] = {row / heads, row % heads, vector % vectors_per_row * kVectorElements};
-    if (places[i].token < frame_tokens) {
-      keys[i] = load(params.k, request, index * frame_tokens, places[i]);
-      values[i] = load(params.v, request, index * frame_tokens, places[i]);
+    coords[i] = {row / heads, row % heads, vector % vectors_per_row * kVectorElements};
+    if (coords[i].token < frame_tokens) {
+      keys[i] = load(params.k, request, index * frame_tokens, coords[i]);
+      values[i] = load(params.v, request, index * frame_tokens, coords[i]);
     }
   }
 
   const int slot = params.placement.slot(index, seen);
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
-    if (slot != kNoSlot && places[i].token < frame_tokens) {
-      store(cache.k_cache, request, slot, places[i], keys[i]);
-      store(cache.v_cache, request, slot, places[i], values[i]);
+    if (slot != kNoSlot && coords[i].token < frame_tokens) {
+      store(cache.k_cache, request, slot, coords[i], keys[i]);
+      store(cache.v_cache, request, slot, coords[i], values[i]);
     }
   }
   // The frames of a chunk have different slots, so each stamp has one writer.
@@ -108,8 +108,8 @@ __global__ void __launch_bounds__(kThreads) advance_tables(const AdvanceParams p
   const std::int64_t before = *params.seen.at<std::int64_t>(request);
   __syncthreads();
 
-  const bool sound = is_frame_count(before);
-  const std::int64_t seen = sound ? before + params.frames : -1;
+  const bool valid = is_frame_count(before);
+  const std::int64_t seen = valid ? before + params.frames : -1;
   for (std::int64_t i = threadIdx.x; i < window.capacity; i += kThreads) {
     *params.table.at<std::int32_t>(request, i) = window.slot_at(i, seen);
   }
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kThreads) check_frames(const FrameCheck check)
   }
   overwritten = __syncthreads_or(overwritten) != 0;
   if (threadIdx.x == 0) {
-    check.conclude(request, overwritten);
+    check.store_count(request, overwritten);
   }
 }
 

@@ -36,7 +36,7 @@ struct FrameCheck {
                *current_stamps.at<std::int64_t>(request, slot);
   }
 
-  constexpr void conclude(std::int64_t request, bool overwritten) const {
+  constexpr void store_count(std::int64_t request, bool overwritten) const {
     *checked_counts.at<std::int32_t>(request) =
         overwritten ? kStaleCount : *counts.at<std::int32_t>(request);
   }

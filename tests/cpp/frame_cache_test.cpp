@@ -140,7 +140,7 @@ TEST_F(StampTest, OnlyAWriteToACountedSlotIsRefused) {
   EXPECT_EQ(refusal_of([&] { run(check); }),
             "FrameCache: expected the frames that attention reads to stay until its backward pass, "
             "got frame 1 of request 0 overwritten");
-  frame_cache::FrameCheck::of(check).conclude(0, true);
+  frame_cache::FrameCheck::of(check).store_count(0, true);
   EXPECT_EQ(checked, Ints{-1});
 }
 

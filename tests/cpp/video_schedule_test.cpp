@@ -15,41 +15,41 @@ namespace {
 
 /// The pieces of every block, for requests of these lengths in key tiles.
 struct Schedule {
-  Schedule(std::vector<int> lengths, int items_per_request, int blocks) : pieces(blocks) {
+  Schedule(std::vector<int> lengths, int output_tiles_per_request, int blocks) : items(blocks) {
     std::ranges::sort(lengths, std::greater{});
     std::vector<Request> requests;
     for (const int tiles : lengths) {
-      requests.push_back({.index = 0, .frames = 0, .tiles = tiles});
-      item_tiles.insert(item_tiles.end(), items_per_request, tiles);
+      requests.push_back({.index = 0, .frames = 0, .key_tiles = tiles});
+      key_tiles_of.insert(key_tiles_of.end(), output_tiles_per_request, tiles);
     }
-    const Workload workload(requests, items_per_request);
-    const Deal deal = workload.deal(blocks);
-    std::vector<Cut> cuts(blocks + 1);
+    const Workload workload(requests, output_tiles_per_request);
+    const Partition partition = workload.partition(blocks);
+    std::vector<SplitPoint> splits(blocks + 1);
     for (int block = 0; block <= blocks; ++block) {
-      cuts[block] = workload.cut(deal, block);
+      splits[block] = workload.stream_k_split(partition, block);
     }
     for (int block = 0; block < blocks; ++block) {
-      PieceWalk walk(workload, deal, cuts.data(), block);
-      for (Piece piece = walk.next(); piece.tiles != 0; piece = walk.next()) {
-        pieces[block].push_back(piece);
+      TileScheduler scheduler(workload, partition, splits.data(), block);
+      for (WorkItem item = scheduler.next(); item.key_tiles != 0; item = scheduler.next()) {
+        items[block].push_back(item);
       }
     }
   }
 
   [[nodiscard]] int longest_load() const {
     int longest = 0;
-    for (const auto& of_block : pieces) {
+    for (const auto& of_block : items) {
       int load = 0;
-      for (const Piece& piece : of_block) {
-        load += piece.tiles;
+      for (const WorkItem& item : of_block) {
+        load += item.key_tiles;
       }
       longest = std::max(longest, load);
     }
     return longest;
   }
 
-  std::vector<int> item_tiles;
-  std::vector<std::vector<Piece>> pieces;
+  std::vector<int> key_tiles_of;
+  std::vector<std::vector<WorkItem>> items;
 };
 
 void for_random_schedules(const std::function<void(const Schedule&)>& check) {
@@ -59,47 +59,47 @@ void for_random_schedules(const std::function<void(const Schedule&)>& check) {
     SCOPED_TRACE(trial);
     std::vector<int> lengths(up_to(6));
     std::ranges::generate(lengths, [&] { return up_to(trial % 2 == 0 ? 5 : 120); });
-    const int items_per_request = up_to(trial % 3 == 0 ? 3 : 200);
-    check(Schedule(lengths, items_per_request, trial % 5 == 0 ? up_to(8) : 132));
+    const int output_tiles_per_request = up_to(trial % 3 == 0 ? 3 : 200);
+    check(Schedule(lengths, output_tiles_per_request, trial % 5 == 0 ? up_to(8) : 132));
   }
 }
 
-TEST(VideoSchedule, EveryKeyTileOfEveryItemIsMetOnce) {
+TEST(VideoSchedule, EveryOutputTileVisitsEachKeyTileOnce) {
   for_random_schedules([](const Schedule& schedule) {
-    std::vector<std::vector<int>> visits(schedule.item_tiles.size());
-    for (std::size_t item = 0; item < visits.size(); ++item) {
-      visits[item].resize(schedule.item_tiles[item]);
+    std::vector<std::vector<int>> visits(schedule.key_tiles_of.size());
+    for (std::size_t output_tile = 0; output_tile < visits.size(); ++output_tile) {
+      visits[output_tile].resize(schedule.key_tiles_of[output_tile]);
     }
-    for (const auto& of_block : schedule.pieces) {
-      for (const Piece& piece : of_block) {
-        for (int step = 0; step < piece.tiles; ++step) {
-          ++visits.at(piece.item).at(piece.tile(step));
+    for (const auto& of_block : schedule.items) {
+      for (const WorkItem& item : of_block) {
+        for (int step = 0; step < item.key_tiles; ++step) {
+          ++visits.at(item.output_tile).at(item.key_tile(step));
         }
       }
     }
-    for (const auto& of_item : visits) {
-      ASSERT_EQ(of_item, std::vector<int>(of_item.size(), 1));
+    for (const auto& of_tile : visits) {
+      ASSERT_EQ(of_tile, std::vector<int>(of_tile.size(), 1));
     }
   });
 }
 
-TEST(VideoSchedule, PiecesKnowTheirSharersAndParkApart) {
+TEST(VideoSchedule, StreamKItemsKnowTheirBlocksAndStorePartialsApart) {
   for_random_schedules([](const Schedule& schedule) {
-    std::map<int, std::vector<int>> sharers;
-    const auto blocks = static_cast<int>(schedule.pieces.size());
+    std::map<int, std::vector<int>> contributors;
+    const auto blocks = static_cast<int>(schedule.items.size());
     for (int block = 0; block < blocks; ++block) {
-      for (const Piece& piece : schedule.pieces[block]) {
-        sharers[piece.item].push_back(block);
+      for (const WorkItem& item : schedule.items[block]) {
+        contributors[item.output_tile].push_back(block);
       }
     }
-    std::set<int> slots;
+    std::set<int> indices;
     for (int block = 0; block < blocks; ++block) {
-      for (const Piece& piece : schedule.pieces[block]) {
-        std::vector<int> claimed(piece.last_block - piece.first_block + 1);
-        std::iota(claimed.begin(), claimed.end(), piece.first_block);
-        ASSERT_EQ(claimed, sharers[piece.item]);
+      for (const WorkItem& item : schedule.items[block]) {
+        std::vector<int> claimed(item.last_block - item.first_block + 1);
+        std::iota(claimed.begin(), claimed.end(), item.first_block);
+        ASSERT_EQ(claimed, contributors[item.output_tile]);
         ASSERT_TRUE(claimed.size() == 1 ||
-                    slots.insert(partial_slot(block, piece.first_block)).second);
+                    indices.insert(partial_index(block, item.first_block)).second);
       }
     }
   });
@@ -107,28 +107,28 @@ TEST(VideoSchedule, PiecesKnowTheirSharersAndParkApart) {
 
 TEST(VideoSchedule, NoBlockIsFarAboveTheMeanLoad) {
   for_random_schedules([](const Schedule& schedule) {
-    const int total = std::reduce(schedule.item_tiles.begin(), schedule.item_tiles.end());
-    const int mean = total / static_cast<int>(schedule.pieces.size());
-    ASSERT_LE(schedule.longest_load(), std::max(mean, 2 * kShortestShare) + kCostOfCutting);
+    const int total = std::reduce(schedule.key_tiles_of.begin(), schedule.key_tiles_of.end());
+    const int mean = total / static_cast<int>(schedule.items.size());
+    ASSERT_LE(schedule.longest_load(), std::max(mean, 2 * kMinKeyTilesPerBlock) + kSplitCost);
   });
 }
 
-TEST(VideoSchedule, FullWavesAreNotCut) {
+TEST(VideoSchedule, FullWavesAreNotSplit) {
   const Schedule schedule({200}, 3 * 132, 132);
-  for (const auto& of_block : schedule.pieces) {
+  for (const auto& of_block : schedule.items) {
     ASSERT_EQ(of_block.size(), 3);
   }
 }
 
-TEST(VideoSchedule, BlocksThatShareItemsReadFewPlacesAtATime) {
+TEST(VideoSchedule, StreamKBlocksReadFewKeyRangesAtATime) {
   // 48 items are left for 132 blocks: three or four share each.
   const Schedule schedule({200}, 132 + 48, 132);
   std::map<int, std::set<int>> tiles_at_time;
-  for (const auto& of_block : schedule.pieces) {
+  for (const auto& of_block : schedule.items) {
     int time = 0;
-    for (const Piece& piece : of_block) {
-      for (int step = 0; step < piece.tiles; ++step) {
-        tiles_at_time[time++].insert(piece.tile(step) / 4);
+    for (const WorkItem& item : of_block) {
+      for (int step = 0; step < item.key_tiles; ++step) {
+        tiles_at_time[time++].insert(item.key_tile(step) / 4);
       }
     }
   }

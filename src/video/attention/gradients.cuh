@@ -13,17 +13,17 @@
 namespace longwave::video {
 
 /// The gradients that a block finds.
-enum class Job : std::uint8_t { kQueries, kKeys, kValues, kKeysAndValues };
+enum class Grad : std::uint8_t { kDQ, kDK, kDV, kDKDV };
 
-struct QueryFactors {
+struct RowStats {
   float lse;  ///< in base 2; infinite for padding, and NaN for a bad request
   float delta;
 };
 
-inline constexpr int kFactorPadding = 128;
+inline constexpr int kStatsPadding = 128;
 
 struct Backward {
-  QueryFactors* factors;  ///< (B, NH, padded_queries)
+  RowStats* stats;  ///< (B, NH, padded_queries)
   /// For fp16: the largest finite element of d_o and d_lse, by which dS is brought into range.
   unsigned* largest_gradient;
   MutableTokens results[2];  ///< dQ; or dK and dV, of which one may be null
@@ -33,21 +33,20 @@ struct Backward {
   bool one_pool;
   float scale;
 
-  [[nodiscard]] __device__ QueryFactors* factors_of(const Problem& problem,
-                                                    const TileOrigin& at) const {
-    return factors + (std::int64_t{at.batch} * problem.heads + at.head) * padded_queries + at.token;
+  [[nodiscard]] __device__ RowStats* stats_of(const Problem& problem, const TileOrigin& at) const {
+    return stats + (std::int64_t{at.batch} * problem.heads + at.head) * padded_queries + at.token;
   }
 };
 
 /// A block's keys, and the tiles of queries that have read them: all of a request for the new
 /// chunk, and for a slot those of each entry of the table that names it.
-class KeyTask {
+class KeyWork {
  public:
   bool cached;
   int keys;  ///< from the origin to the end of the frame or chunk
   TileOrigin origin;
 
-  __device__ KeyTask(const Problem& problem, const Backward& backward, int block_keys)
+  __device__ KeyWork(const Problem& problem, const Backward& backward, int block_keys)
       : cached(backward.slots > 0), problem_(problem), backward_(backward) {
     const int tokens = cached ? problem.frame_tokens : problem.queries;
     const unsigned tiles = ceil_div(tokens, block_keys);
@@ -63,7 +62,7 @@ class KeyTask {
   /// Comes before `next`.
   [[nodiscard]] __device__ int count_tiles(int tile_queries) const {
     int readers = cached ? 0 : 1;
-    for (KeyTask copy = *this; cached && copy.find_reader();) {
+    for (KeyWork copy = *this; cached && copy.find_reader();) {
       ++readers;
     }
     return readers * ceil_div(problem_.queries, tile_queries);
@@ -82,10 +81,10 @@ class KeyTask {
 
  private:
   __device__ bool find_reader() {
-    for (const int end = backward_.one_pool ? problem_.plan.batch : origin.outer + 1;
+    for (const int end = backward_.one_pool ? problem_.schedule.batch : origin.outer + 1;
          request_ < end; ++request_, frame_ = -1) {
       // A bad request brings its NaN to every slot that it names.
-      const int frames = problem_.plan.frames[request_];
+      const int frames = problem_.schedule.frames[request_];
       while (++frame_ < (frames < 0 ? backward_.table_width : frames)) {
         if (*problem_.table.at<int>(request_, frame_) == origin.batch) {
           return true;
@@ -104,105 +103,106 @@ class KeyTask {
 
 /// A warpgroup's 64 rows. `C` has the element type T, kJob, kHeadDim, and kStreamed, the rows of a
 /// streamed tile.
-template <class C>
+template <class Traits>
 class Gradients {
  public:
-  using T = typename C::T;
-  using Own = Tile<T, kWarpgroupRows, C::kHeadDim>;
-  using Streamed = Tile<T, C::kStreamed, C::kHeadDim>;
-  static constexpr bool kThroughScores = C::kJob != Job::kValues;
-  static constexpr bool kOfValues = C::kJob == Job::kValues || C::kJob == Job::kKeysAndValues;
+  using T = typename Traits::T;
+  using ResidentTile = Tile<T, kWarpgroupRows, Traits::kHeadDim>;
+  using StreamedTile = Tile<T, Traits::kStreamed, Traits::kHeadDim>;
+  static constexpr bool kNeedsDS = Traits::kGrad != Grad::kDV;
+  static constexpr bool kNeedsDV = Traits::kGrad == Grad::kDV || Traits::kGrad == Grad::kDKDV;
 
   __device__ explicit Gradients(const Backward& backward) : backward_(backward) {
     if constexpr (kIsFloat16<T>) {
-      unit_ = pow2_scale<2 - kBoost>(__uint_as_float(*backward.largest_gradient));
+      ds_scale_ = pow2_scale<2 - kLog2ProbScale>(__uint_as_float(*backward.largest_gradient));
     }
   }
 
   /// With the rows of Q and K, and then with those of dO and V.
-  __device__ void start_scores(const Own& own, const Streamed& streamed) {
-    gemm_abt<Acc::kZeroInit>(Arch{}, scores_, own, streamed);
+  __device__ void issue_qk(const ResidentTile& resident, const StreamedTile& streamed) {
+    gemm_abt<Acc::kZeroInit>(Arch{}, scores_, resident, streamed);
   }
-  __device__ void start_d_weights(const Own& own, const Streamed& streamed) {
-    if constexpr (kThroughScores) {
-      gemm_abt<Acc::kZeroInit>(Arch{}, d_weights_, own, streamed);
+  __device__ void issue_dov(const ResidentTile& resident, const StreamedTile& streamed) {
+    if constexpr (kNeedsDS) {
+      gemm_abt<Acc::kZeroInit>(Arch{}, d_probs_, resident, streamed);
     }
   }
 
   /// For rows that are queries. Returns when V has been read.
-  __device__ void weigh_keys(const QueryFactors (&rows)[2], const KeyTile& tile) {
-    const RowValues offset{tile.bias - rows[0].lse + kBoost, tile.bias - rows[1].lse + kBoost};
-    exponentiate([&](int /*block*/) { return offset; });
-    if (tile.keys < C::kStreamed) {
+  __device__ void softmax_grad(const RowStats (&rows)[2], const KeyTileInfo& tile) {
+    const RowValues offset{tile.bias - rows[0].lse + kLog2ProbScale,
+                           tile.bias - rows[1].lse + kLog2ProbScale};
+    exponentiate([&](int /*frag*/) { return offset; });
+    if (tile.keys < Traits::kStreamed) {
       mask_columns(scores_, tile.keys, 0);
     }
-    differentiate([&](int /*block*/) { return RowValues{rows[0].delta, rows[1].delta}; });
+    differentiate([&](int /*frag*/) { return RowValues{rows[0].delta, rows[1].delta}; });
   }
 
   /// For rows that are keys.
-  __device__ void weigh_queries(const QueryFactors* columns, float bias) {
-    const auto load = [&](int block, auto pick) {
-      const auto* pairs = reinterpret_cast<const float4*>(columns + kFrag * block + column_of(0));
+  __device__ void softmax_grad_transposed(const RowStats* columns, float bias) {
+    const auto load = [&](int frag, auto pick) {
+      const auto* pairs = reinterpret_cast<const float4*>(columns + kFrag * frag + column_of(0));
       const float4 left = pairs[0];
       const float4 right = pairs[4];
       return ColumnValues{pick(left.x, left.y), pick(left.z, left.w), pick(right.x, right.y),
                           pick(right.z, right.w)};
     };
-    exponentiate([&](int block) {
-      return load(block, [&](float lse, float) { return bias - lse + kBoost; });
+    exponentiate([&](int frag) {
+      return load(frag, [&](float lse, float) { return bias - lse + kLog2ProbScale; });
     });
-    if constexpr (kThroughScores) {
-      differentiate(
-          [&](int block) { return load(block, [](float, float delta) { return delta; }); });
+    if constexpr (kNeedsDS) {
+      differentiate([&](int frag) { return load(frag, [](float, float delta) { return delta; }); });
     }
   }
 
   /// With the tiles that went to `start_scores` and `start_d_weights`. Returns when they are read.
-  __device__ void add(const Streamed& first, const Streamed& second) {
-    Fragment weights[kBlocks];
-    Fragment d_scores[kBlocks];
-    if constexpr (kOfValues) {
-      round_to<T>(weights, scores_);
+  __device__ void accumulate(const StreamedTile& first, const StreamedTile& second) {
+    Fragment probs[kFrags];
+    Fragment d_scores[kFrags];
+    if constexpr (kNeedsDV) {
+      round_to<T>(probs, scores_);
     }
-    if constexpr (kThroughScores) {
-      round_to<T>(d_scores, d_weights_);
-      gemm_ab<Acc::kAdd>(Arch{}, sums_, d_scores, first);
+    if constexpr (kNeedsDS) {
+      round_to<T>(d_scores, d_probs_);
+      gemm_ab<Acc::kAdd>(Arch{}, acc_dq_or_dk_, d_scores, first);
     }
-    if constexpr (kOfValues) {
-      gemm_ab<Acc::kAdd>(Arch{}, d_values_, weights, second);
-      gemm_wait<0>(Arch{}, d_values_);
+    if constexpr (kNeedsDV) {
+      gemm_ab<Acc::kAdd>(Arch{}, acc_dv_, probs, second);
+      gemm_wait<0>(Arch{}, acc_dv_);
     }
-    if constexpr (kThroughScores) {
-      gemm_wait<0>(Arch{}, sums_);
+    if constexpr (kNeedsDS) {
+      gemm_wait<0>(Arch{}, acc_dq_or_dk_);
     }
   }
 
   template <int Warps>
-  __device__ void write(const Problem& problem, const Task& task, int warp) {
-    Softmax equal_weights;
-    equal_weights.reference = {0, 0};
-    if (task.complete<Warps>(problem, warp, sums_, equal_weights)) {
-      write(problem, task.queries(kFrag * warp), problem.queries - task.first_query - kFrag * warp);
+  __device__ void epilogue(const Problem& problem, const QueryWork& work, int warp) {
+    OnlineSoftmax no_rescaling;
+    no_rescaling.reference = {0, 0};
+    if (work.stream_k_fixup<Warps>(problem, warp, acc_dq_or_dk_, no_rescaling)) {
+      store_results(problem, work.queries(kFrag * warp),
+                    problem.queries - work.first_query - kFrag * warp);
     }
   }
 
-  __device__ void write(const Problem& problem, const KeyTask& task, int warp) {
-    TileOrigin origin = task.origin;
+  __device__ void epilogue(const Problem& problem, const KeyWork& work, int warp) {
+    TileOrigin origin = work.origin;
     origin.token += kFrag * warp;
-    write(problem, origin, task.keys - kFrag * warp);
+    store_results(problem, origin, work.keys - kFrag * warp);
   }
 
  private:
-  static constexpr int kBlocks = C::kStreamed / kFrag;
+  static constexpr int kFrags = Traits::kStreamed / kFrag;
   /// Weights are too large by 2^kBoost, which keeps those of many keys normal in fp16.
-  static constexpr int kBoost = kIsFloat16<T> ? 8 : 0;
+  static constexpr int kLog2ProbScale = kIsFloat16<T> ? 8 : 0;
 
   template <class Offsets>
   __device__ void exponentiate(Offsets offsets) {
     const float scale = backward_.scale * std::numbers::log2e_v<float>;
-    gemm_wait<kThroughScores ? 1 : 0>(Arch{}, scores_);
+    gemm_wait<kNeedsDS ? 1 : 0>(Arch{}, scores_);
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
+    for (int j = 0; j < kFrags; ++j) {
       const auto offset = offsets(j);
       scores_[j] =
           generate([&](int e) { return fast_exp2(fmaf(scores_[j][e], scale, offset[e])); });
@@ -211,36 +211,36 @@ class Gradients {
 
   template <class Deltas>
   __device__ void differentiate(Deltas deltas) {
-    gemm_wait<0>(Arch{}, d_weights_);
+    gemm_wait<0>(Arch{}, d_probs_);
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
-      const auto minus_delta = deltas(j) * -unit_;
-      d_weights_[j] = generate(
-          [&](int e) { return scores_[j][e] * fmaf(d_weights_[j][e], unit_, minus_delta[e]); });
+    for (int j = 0; j < kFrags; ++j) {
+      const auto minus_delta = deltas(j) * -ds_scale_;
+      d_probs_[j] = generate(
+          [&](int e) { return scores_[j][e] * fmaf(d_probs_[j][e], ds_scale_, minus_delta[e]); });
     }
   }
 
-  __device__ void write(const Problem& problem, const TileOrigin& origin, int rows) {
-    const auto store = [&](auto& sums, float factor, const MutableTokens& to) {
+  __device__ void store_results(const Problem& problem, const TileOrigin& origin, int rows) {
+    const auto store = [&](auto& acc, float factor, const MutableTokens& to) {
       if (to.inner.data != nullptr) {
-        scale(sums, factor / (1 << kBoost));
-        store_rows(sums, to.at<T>(origin), to.token_stride(), rows, problem.head_dim);
+        scale(acc, factor / (1 << kLog2ProbScale));
+        store_rows(acc, to.at<T>(origin), to.token_stride(), rows, problem.head_dim);
       }
     };
-    if constexpr (kThroughScores) {
-      store(sums_, backward_.scale * pow2_inverse(unit_), backward_.results[0]);
+    if constexpr (kNeedsDS) {
+      store(acc_dq_or_dk_, backward_.scale * pow2_inverse(ds_scale_), backward_.results[0]);
     }
-    if constexpr (kOfValues) {
-      store(d_values_, 1, backward_.results[1]);
+    if constexpr (kNeedsDV) {
+      store(acc_dv_, 1, backward_.results[1]);
     }
   }
 
   const Backward& backward_;
-  float unit_ = 1;                  ///< with 2^kBoost, what dS is too large by
-  Accumulator scores_[kBlocks];     ///< then P
-  Accumulator d_weights_[kBlocks];  ///< then dS
-  Accumulator sums_[C::kHeadDim / kFrag] = {};
-  Accumulator d_values_[C::kHeadDim / kFrag] = {};
+  float ds_scale_ = 1;           ///< with 2^kBoost, what dS is too large by
+  Accumulator scores_[kFrags];   ///< then P
+  Accumulator d_probs_[kFrags];  ///< then dS
+  Accumulator acc_dq_or_dk_[Traits::kHeadDim / kFrag] = {};
+  Accumulator acc_dv_[Traits::kHeadDim / kFrag] = {};
 };
 
 }  // namespace longwave::video

@@ -21,11 +21,11 @@ template <int HeadDim, class Args>
 Problem make_problem(const Args& args, const Tiling& tiling, GpuCall& call) {
   const History history{args.frame_table, args.cache_frames, args.k_cache.shape[1],
                         args.frame_tokens};
-  return {.plan = make_plan(args.q, history, tiling, call),
+  return {.schedule = make_schedule(args.q, history, tiling, call),
           .table = Strided(args.frame_table),
           .bias = Strided(args.frame_bias.value_or(TensorView{})),
-          .partials = call.allocate<Partial<HeadDim / kFrag>>(std::size_t{2} * tiling.blocks *
-                                                              tiling.queries / kFrag),
+          .partials = call.allocate<PartialResult<HeadDim / kFrag>>(std::size_t{2} * tiling.blocks *
+                                                                    tiling.queries / kFrag),
           .queries = static_cast<int>(args.q.shape[1]),
           .frame_tokens = static_cast<int>(args.frame_tokens),
           .heads = static_cast<int>(args.q.shape[2]),
@@ -39,35 +39,35 @@ inline Outputs outputs_of(const VideoAttentionArgs& args) {
           {std::max(std::abs(scale), FLT_MIN), scale < 0}};
 }
 
-struct FactorParams {
+struct PreprocessParams {
   Problem problem;
   Backward backward;
   Strided o, d_o, lse, d_lse;  ///< the last may be null
 };
 
-inline constexpr int kFactorLanes = 8;     ///< that share a query
-inline constexpr int kFactorQueries = 32;  ///< of a block
+inline constexpr int kPreprocessLanes = 8;     ///< that share a query
+inline constexpr int kPreprocessQueries = 32;  ///< of a block
 
 /// The grid is (requests, heads, padded queries), flat.
 template <class Arch, class T>
-__global__ void __launch_bounds__(kFactorQueries* kFactorLanes)
-    find_query_factors(const __grid_constant__ FactorParams params) {
+__global__ void __launch_bounds__(kPreprocessQueries* kPreprocessLanes)
+    backward_preprocess(const __grid_constant__ PreprocessParams params) {
   const Problem& problem = params.problem;
-  const unsigned blocks = params.backward.padded_queries / kFactorQueries;
-  const TileOrigin at{
-      .batch = static_cast<int>(blockIdx.x / blocks / problem.heads),
-      .token = static_cast<int>(blockIdx.x % blocks * kFactorQueries + threadIdx.x / kFactorLanes),
-      .head = static_cast<int>(blockIdx.x / blocks % problem.heads)};
-  const int lane = static_cast<int>(threadIdx.x % kFactorLanes);
-  QueryFactors factors{kInfinity, 0};
+  const unsigned blocks = params.backward.padded_queries / kPreprocessQueries;
+  const TileOrigin at{.batch = static_cast<int>(blockIdx.x / blocks / problem.heads),
+                      .token = static_cast<int>(blockIdx.x % blocks * kPreprocessQueries +
+                                                threadIdx.x / kPreprocessLanes),
+                      .head = static_cast<int>(blockIdx.x / blocks % problem.heads)};
+  const int lane = static_cast<int>(threadIdx.x % kPreprocessLanes);
+  RowStats stats{kInfinity, 0};
   float largest = 0;
   const auto measure = [&](float gradient) {
     largest = isfinite(gradient) ? fmaxf(largest, fabsf(gradient)) : largest;
   };
   if (at.token < problem.queries) {
-    for (int column = 8 * lane; column < problem.head_dim; column += 8 * kFactorLanes) {
+    for (int column = 8 * lane; column < problem.head_dim; column += 8 * kPreprocessLanes) {
       const Accumulator d_o = load_vec8(params.d_o.at<T>(at.batch, at.token, at.head) + column, 8);
-      factors.delta +=
+      stats.delta +=
           lane_dot(d_o, load_vec8(params.o.at<T>(at.batch, at.token, at.head) + column, 8));
       for (const float x : d_o.x) {
         measure(x);
@@ -75,17 +75,17 @@ __global__ void __launch_bounds__(kFactorQueries* kFactorLanes)
     }
     if (params.d_lse.data != nullptr && lane == 0) {
       const float d_lse = *params.d_lse.at<float>(at.batch, at.head, at.token);
-      factors.delta -= d_lse;
+      stats.delta -= d_lse;
       measure(d_lse);
     }
-    factors.lse =
-        problem.plan.frames[at.batch] < 0
+    stats.lse =
+        problem.schedule.frames[at.batch] < 0
             ? kNaN
             : *params.lse.at<float>(at.batch, at.head, at.token) * std::numbers::log2e_v<float>;
   }
-  factors.delta = sum_over_lanes<kFactorLanes>(factors.delta);
+  stats.delta = sum_over_lanes<kPreprocessLanes>(stats.delta);
   if (lane == 0) {
-    *params.backward.factors_of(problem, at) = factors;
+    *params.backward.stats_of(problem, at) = stats;
   }
   if constexpr (kIsFloat16<T>) {
     const unsigned bits = __float_as_uint(warp_max(largest));
@@ -102,10 +102,10 @@ void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tilin
                      Launch launch) {
   const Problem problem = make_problem<HeadDim>(args, tiling, call);
   const std::int64_t batch = args.q.shape[0];
-  const int padded_queries = round_up(problem.queries, kFactorPadding);
-  const std::int64_t factors = batch * problem.heads * padded_queries;
-  Backward backward{.factors = call.allocate<QueryFactors>(factors),
-                    .largest_gradient = problem.plan.spare_zero,
+  const int padded_queries = round_up(problem.queries, kStatsPadding);
+  const std::int64_t stat_rows = batch * problem.heads * padded_queries;
+  Backward backward{.stats = call.allocate<RowStats>(stat_rows),
+                    .largest_gradient = problem.schedule.spare_zero,
                     .results = {MutableTokens(args.d_q)},
                     .padded_queries = padded_queries,
                     .table_width = static_cast<int>(args.frame_table.shape[1]),
@@ -121,20 +121,20 @@ void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tilin
         static_cast<unsigned>(frames * problem.heads * ceil_div(tokens, tiling.queries));
     // The registers hold two results of up to 128 columns.
     if constexpr (HeadDim <= 128) {
-      launch.template operator()<Job::kKeysAndValues>(problem, backward, blocks);
+      launch.template operator()<Grad::kDKDV>(problem, backward, blocks);
     } else {
-      launch.template operator()<Job::kKeys>(problem, backward, blocks);
-      launch.template operator()<Job::kValues>(problem, backward, blocks);
+      launch.template operator()<Grad::kDK>(problem, backward, blocks);
+      launch.template operator()<Grad::kDV>(problem, backward, blocks);
     }
   };
 
-  if (factors > 0) {
-    call.launch(find_query_factors<Arch, T>,
-                {.grid = static_cast<unsigned>(factors / kFactorQueries),
-                 .threads = kFactorQueries * kFactorLanes},
-                FactorParams{problem, backward, Strided(args.o), Strided(args.d_o),
-                             Strided(args.lse), Strided(args.d_lse.value_or(TensorView{}))});
-    launch.template operator()<Job::kQueries>(problem, backward, tiling.blocks);
+  if (stat_rows > 0) {
+    call.launch(backward_preprocess<Arch, T>,
+                {.grid = static_cast<unsigned>(stat_rows / kPreprocessQueries),
+                 .threads = kPreprocessQueries * kPreprocessLanes},
+                PreprocessParams{problem, backward, Strided(args.o), Strided(args.d_o),
+                                 Strided(args.lse), Strided(args.d_lse.value_or(TensorView{}))});
+    launch.template operator()<Grad::kDQ>(problem, backward, tiling.blocks);
     launch_for_keys(args.d_k_new, args.d_v_new, batch, problem.queries);
   }
   if (const auto& wanted = args.d_k_cache ? args.d_k_cache : args.d_v_cache;

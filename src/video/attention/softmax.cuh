@@ -8,7 +8,7 @@
 namespace longwave::video {
 
 /// What the softmax must know of a tile of keys.
-struct alignas(8) KeyTile {
+struct alignas(8) KeyTileInfo {
   int keys;    ///< that exist; the rest of the tile is padding
   float bias;  ///< of their logits, in base 2
 };
@@ -20,23 +20,22 @@ struct LogitScale {
 };
 
 /// Replaces the columns from `keys` on.
-template <int Blocks>
-__device__ inline void mask_columns(Accumulator (&blocks)[Blocks], int keys, float replacement) {
+template <int Frags>
+__device__ inline void mask_columns(Accumulator (&frags)[Frags], int keys, float replacement) {
   const int limit = keys - column_of(0);
 #pragma unroll
-  for (int i = Blocks - 1; i >= 0; --i) {
+  for (int i = Frags - 1; i >= 0; --i) {
     if (keys >= kFrag * (i + 1)) {
       break;
     }
-    blocks[i] = generate([&](int e) {
-      return kFrag * i + e % 2 + e / 4 * 8 < limit ? blocks[i].x[e] : replacement;
-    });
+    frags[i] = generate(
+        [&](int e) { return kFrag * i + e % 2 + e / 4 * 8 < limit ? frags[i].x[e] : replacement; });
   }
 }
 
 /// Weights are 2^(logit - reference). The reference need not be the row's maximum: it is raised
 /// only when a weight would pass 2^kHeadroom, so most tiles need no shuffle and no rescaling.
-class Softmax {
+class OnlineSoftmax {
  public:
   RowValues reference{-FLT_MAX, -FLT_MAX};
   /// Of this lane's weights; the row's sum is spread over four lanes.
@@ -44,10 +43,10 @@ class Softmax {
 
   /// Turns products q . k into weights. Returns whether the reference rose, in which case all that
   /// was summed with earlier weights must be scaled by `correction`.
-  template <int Blocks>
-  __device__ bool weigh(Accumulator (&scores)[Blocks], const KeyTile& tile, const LogitScale& scale,
-                        RowValues& correction) {
-    if (tile.keys < kFrag * Blocks || scale.negative) {
+  template <int Frags>
+  __device__ bool exponentiate(Accumulator (&scores)[Frags], const KeyTileInfo& tile,
+                               const LogitScale& scale, RowValues& correction) {
+    if (tile.keys < kFrag * Frags || scale.negative) {
       mask(scores, tile.keys, scale.negative);
     }
     RowValues top = lane_maxima(scores);
@@ -72,12 +71,12 @@ class Softmax {
       }
     }
 #pragma unroll
-    for (Accumulator& block : scores) {
-      block =
-          generate([&](int e) { return fast_exp2(fmaf(block.x[e], scale.magnitude, offset[e])); });
+    for (Accumulator& frag : scores) {
+      frag =
+          generate([&](int e) { return fast_exp2(fmaf(frag.x[e], scale.magnitude, offset[e])); });
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
-        sum.x[row_half(e)] += block.x[e];
+        sum.x[row_half(e)] += frag.x[e];
       }
     }
     return raised;
@@ -86,19 +85,19 @@ class Softmax {
  private:
   static constexpr float kHeadroom = 8;
 
-  template <int Blocks>
-  __device__ static void mask(Accumulator (&scores)[Blocks], int keys, bool negate) {
+  template <int Frags>
+  __device__ static void mask(Accumulator (&scores)[Frags], int keys, bool negate) {
     if (negate) {
       longwave::scale(scores, -1.0F);
     }
     mask_columns(scores, keys, -kInfinity);
   }
 
-  template <int Blocks>
-  __device__ static RowValues lane_maxima(const Accumulator (&scores)[Blocks]) {
+  template <int Frags>
+  __device__ static RowValues lane_maxima(const Accumulator (&scores)[Frags]) {
     float top[4] = {scores[0].x[0], scores[0].x[1], scores[0].x[2], scores[0].x[3]};
 #pragma unroll
-    for (int i = 4; i < 8 * Blocks; ++i) {
+    for (int i = 4; i < 8 * Frags; ++i) {
       top[i % 4] = fmaxf(top[i % 4], scores[i / 8].x[i % 8]);
     }
     return {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};

@@ -8,10 +8,10 @@
 namespace longwave::video {
 
 /// One warp's result over some of the keys, not yet divided by its sum.
-template <int Blocks>
-struct Partial {
+template <int Frags>
+struct PartialResult {
   StoredQuad statistics;
-  StoredAccumulator output[Blocks];
+  StoredAccumulator output[Frags];
 };
 
 /// Parks this warp's piece. The warp that parks an item's last piece gets true, and the whole item
@@ -19,36 +19,38 @@ struct Partial {
 /// whichever came last.
 ///
 /// `partials` and `counters` start at this warp's entry, and have `Warps` entries a slot or block.
-template <int Warps, int Blocks>
-__device__ inline bool merge_pieces(Accumulator (&output)[Blocks], Softmax& softmax,
-                                    const Piece& piece, Partial<Blocks>* partials, int* counters) {
-  Partial<Blocks>& mine = partials[partial_slot(blockIdx.x, piece.first_block) * Warps];
+template <int RowFrags, int Frags>
+__device__ inline bool stream_k_merge(Accumulator (&output)[Frags], OnlineSoftmax& softmax,
+                                      const WorkItem& item, PartialResult<Frags>* partials,
+                                      int* counters) {
+  PartialResult<Frags>& mine = partials[partial_index(blockIdx.x, item.first_block) * RowFrags];
   mine.statistics.store(
       {softmax.reference.x[0], softmax.reference.x[1], softmax.sum.x[0], softmax.sum.x[1]});
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) {
+  for (int i = 0; i < Frags; ++i) {
     mine.output[i].store(output[i]);
   }
   __threadfence();
   __syncwarp();
-  int parked_before = 0;
+  int stored_before = 0;
   if (lane_index() == 0) {
-    parked_before = atomicAdd(&counters[piece.first_block * Warps], 1);
+    stored_before = atomicAdd(&counters[item.first_block * RowFrags], 1);
   }
-  if (__shfl_sync(kAllLanes, parked_before, 0) != piece.last_block - piece.first_block) {
+  if (__shfl_sync(kAllLanes, stored_before, 0) != item.last_block - item.first_block) {
     return false;
   }
   __threadfence();
 
   softmax = {};
 #pragma unroll
-  for (Accumulator& block : output) {
-    block = {};
+  for (Accumulator& frag : output) {
+    frag = {};
   }
 #pragma unroll 1
-  for (int block = piece.first_block; block <= piece.last_block; ++block) {
-    const Partial<Blocks>& part = partials[partial_slot(block, piece.first_block) * Warps];
-    const float4 statistics = part.statistics.load();
+  for (int block = item.first_block; block <= item.last_block; ++block) {
+    const PartialResult<Frags>& partial =
+        partials[partial_index(block, item.first_block) * RowFrags];
+    const float4 statistics = partial.statistics.load();
     const RowValues reference{statistics.x, statistics.y};
     const RowValues sum{statistics.z, statistics.w};
     RowValues keep;
@@ -62,8 +64,8 @@ __device__ inline bool merge_pieces(Accumulator (&output)[Blocks], Softmax& soft
       softmax.sum.x[row] = softmax.sum.x[row] * keep.x[row] + sum.x[row] * take.x[row];
     }
 #pragma unroll
-    for (int i = 0; i < Blocks; ++i) {
-      const Accumulator more = part.output[i].load();
+    for (int i = 0; i < Frags; ++i) {
+      const Accumulator more = partial.output[i].load();
       output[i] = generate([&](int e) { return output[i].x[e] * keep[e] + more.x[e] * take[e]; });
     }
   }

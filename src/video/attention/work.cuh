@@ -34,7 +34,7 @@ using Tokens = BasicTokens<const void>;
 using MutableTokens = BasicTokens<void>;
 
 struct Problem {
-  Plan plan;
+  Schedule schedule;
   Strided table;
   Strided bias;  ///< may be null
   void* partials;
@@ -57,24 +57,25 @@ struct Outputs {
 };
 
 /// Where a tile of keys lies: in the new chunk, or in a slot of the request's pool.
-struct KeyPlace {
+struct KeyLocation {
   bool cached;
   TileOrigin origin;
-  KeyTile tile;
+  KeyTileInfo tile;
 };
 
 /// A piece, with the place of its item.
-struct Task {
-  Piece piece;
+struct QueryWork {
+  WorkItem item;
   int request;
   int head;
   int first_query;
   int frames;  ///< negative for a bad request
 
-  __device__ static Task of(const Plan& plan, const Piece& piece, int item_queries) {
-    const Request request = plan.workload().request_of(piece.item);
-    return {piece, request.index, piece.item % plan.items_per_request / plan.query_tiles,
-            piece.item % plan.query_tiles * item_queries, request.frames};
+  __device__ static QueryWork of(const Schedule& schedule, const WorkItem& item, int tile_queries) {
+    const Request request = schedule.workload().request_of(item.output_tile);
+    return {item, request.index,
+            item.output_tile % schedule.output_tiles_per_request / schedule.query_tiles,
+            item.output_tile % schedule.query_tiles * tile_queries, request.frames};
   }
 
   [[nodiscard]] __device__ TileOrigin queries(int skipped) const {
@@ -82,9 +83,9 @@ struct Task {
   }
 
   /// Of the piece's tile number `step`.
-  [[nodiscard]] __device__ KeyPlace keys(const Problem& problem, int step, int tile_keys) const {
-    const int tile = piece.tile(step);
-    const int per_frame = problem.plan.tiles_per_frame;
+  [[nodiscard]] __device__ KeyLocation keys(const Problem& problem, int step, int tile_keys) const {
+    const int tile = item.key_tile(step);
+    const int per_frame = problem.schedule.tiles_per_frame;
     const int frame = min(tile / per_frame, max(frames, 0));
     const int token = (tile - frame * per_frame) * tile_keys;
     if (frame >= frames) {
@@ -98,38 +99,38 @@ struct Task {
 
   /// Joins the 16 rows number `part` of `Parts` to those of the item's other pieces. True if they
   /// are now whole, and for the caller to write.
-  template <int Parts, int Blocks>
-  __device__ bool complete(const Problem& problem, int part, Accumulator (&sums)[Blocks],
-                           Softmax& softmax) const {
-    return piece.first_block == piece.last_block ||
-           merge_pieces<Parts>(sums, softmax, piece,
-                               static_cast<Partial<Blocks>*>(problem.partials) + part,
-                               problem.plan.counters + part);
+  template <int RowFrags, int Frags>
+  __device__ bool stream_k_fixup(const Problem& problem, int row_frag, Accumulator (&acc)[Frags],
+                                 OnlineSoftmax& softmax) const {
+    return item.first_block == item.last_block ||
+           stream_k_merge<RowFrags>(acc, softmax, item,
+                                    static_cast<PartialResult<Frags>*>(problem.partials) + row_frag,
+                                    problem.schedule.counters + row_frag);
   }
 };
 
-__device__ inline PieceWalk pieces_of_block(const Plan& plan) {
-  return {plan.workload(), *plan.deal, plan.cuts, static_cast<int>(blockIdx.x)};
+__device__ inline TileScheduler make_tile_scheduler(const Schedule& schedule) {
+  return {schedule.workload(), *schedule.partition, schedule.splits, static_cast<int>(blockIdx.x)};
 }
 
 /// Divides by the sums, and writes the task's 16 rows number `part` of the output and of lse.
-template <class T, int Blocks>
-__device__ void write_rows(const Problem& problem, const Outputs& outputs, const Task& task,
-                           int part, Accumulator (&output)[Blocks], const Softmax& softmax) {
-  const int first = task.first_query + part * kFrag;
+template <class T, int Frags>
+__device__ void epilogue(const Problem& problem, const Outputs& outputs, const QueryWork& work,
+                         int row_frag, Accumulator (&output)[Frags], const OnlineSoftmax& softmax) {
+  const int first = work.first_query + row_frag * kFrag;
   RowValues inverse;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float sum = row_sum(task.frames < 0 ? kNaN : softmax.sum.x[row]);
+    const float sum = row_sum(work.frames < 0 ? kNaN : softmax.sum.x[row]);
     inverse.x[row] = __fdividef(1, sum);
     const int query = first + row_of(2 * row);
     if (outputs.lse.data != nullptr && query < problem.queries && column_of(0) == 0) {
-      *outputs.lse.at<float>(task.request, task.head, query) =
+      *outputs.lse.at<float>(work.request, work.head, query) =
           (softmax.reference.x[row] + __log2f(sum)) * std::numbers::ln2_v<float>;
     }
   }
   scale(output, inverse);
-  store_rows(output, outputs.o.at<T>(task.request, first, task.head), outputs.o.strides[1],
+  store_rows(output, outputs.o.at<T>(work.request, first, work.head), outputs.o.strides[1],
              problem.queries - first, problem.head_dim);
 }
 

@@ -113,24 +113,24 @@ std::pair<Matrix, Matrix> differentiate_head(const VideoAttentionBackwardArgs& a
   Matrix q(queries, head_dim), d_o(queries, head_dim);
   load_tokens(at(args.q, b), head, q, 0);
   load_tokens(at(args.d_o, b), head, d_o, 0);
-  Vector o(head_dim), lse(queries), baseline(queries);
+  Vector o(head_dim), lse(queries), delta(queries);
   for (std::int64_t t = 0; t < queries; ++t) {
     load_row(at(args.o, b, t, head), o);
     lse[t] = load(at(args.lse, b, head, t));
-    baseline[t] = dot(d_o[t], o) - (args.d_lse ? load(at(*args.d_lse, b, head, t)) : 0);
+    delta[t] = dot(d_o[t], o) - (args.d_lse ? load(at(*args.d_lse, b, head, t)) : 0);
   }
   const auto weight_of = [&](std::int64_t t, std::int64_t j) {
     return std::exp(visible.biases[j] + *args.scale * dot(q[t], keys[j]) - lse[t]);
   };
-  const auto d_product = [&](std::int64_t t, std::int64_t j, float weight) {
-    return *args.scale * weight * (dot(d_o[t], values[j]) - baseline[t]);
+  const auto d_score = [&](std::int64_t t, std::int64_t j, float weight) {
+    return *args.scale * weight * (dot(d_o[t], values[j]) - delta[t]);
   };
 
 #pragma omp parallel for
   for (std::int64_t t = 0; t < queries; ++t) {
     Vector d_q(head_dim);
     for (std::int64_t j = 0; j < length; ++j) {
-      add_scaled(d_q, d_product(t, j, weight_of(t, j)), keys[j]);
+      add_scaled(d_q, d_score(t, j, weight_of(t, j)), keys[j]);
     }
     store_row(at(args.d_q, b, t, head), d_q);
   }
@@ -140,7 +140,7 @@ std::pair<Matrix, Matrix> differentiate_head(const VideoAttentionBackwardArgs& a
   for (std::int64_t j = 0; j < length; ++j) {
     for (std::int64_t t = 0; t < queries; ++t) {
       const float weight = weight_of(t, j);
-      add_scaled(d_keys[j], d_product(t, j, weight), q[t]);
+      add_scaled(d_keys[j], d_score(t, j, weight), q[t]);
       add_scaled(d_values[j], weight, d_o[t]);
     }
   }

@@ -13,7 +13,7 @@ namespace {
 constexpr int kThreads = 256;
 
 struct Params {
-  Plan plan;
+  Schedule schedule;
   Tiling tiling;
   Strided table;
   Strided counts;
@@ -32,75 +32,78 @@ __device__ int checked_frames(const Params& params, int request) {
   return __any_sync(kAllLanes, bad) ? -1 : count;
 }
 
-__global__ void __launch_bounds__(kThreads) plan_video(const Params params) {
+__global__ void __launch_bounds__(kThreads) build_schedule(const Params params) {
   pdl_launch_dependents();
-  const Plan& plan = params.plan;
+  const Schedule& schedule = params.schedule;
   const int thread = static_cast<int>(threadIdx.x);
-  for (int request = warp_index(); request < plan.batch; request += kThreads / kWarpThreads) {
+  for (int request = warp_index(); request < schedule.batch; request += kThreads / kWarpThreads) {
     const int frames = checked_frames(params, request);
     if (lane_index() == 0) {
-      plan.frames[request] = frames;
+      schedule.frames[request] = frames;
     }
   }
   for (int i = thread; i < params.tiling.counters(); i += kThreads) {
-    plan.counters[i] = 0;
+    schedule.counters[i] = 0;
   }
   __syncthreads();
 
-  for (int request = thread; request < plan.batch; request += kThreads) {
-    const int frames = plan.frames[request];
+  for (int request = thread; request < schedule.batch; request += kThreads) {
+    const int frames = schedule.frames[request];
     int rank = 0;
-    for (int other = 0; other < plan.batch; ++other) {
-      rank += plan.frames[other] > frames || (plan.frames[other] == frames && other < request);
+    for (int other = 0; other < schedule.batch; ++other) {
+      rank +=
+          schedule.frames[other] > frames || (schedule.frames[other] == frames && other < request);
     }
-    plan.requests[rank] = {request, frames, max(frames, 0) * plan.tiles_per_frame + plan.new_tiles};
+    schedule.requests[rank] = {request, frames,
+                               max(frames, 0) * schedule.tiles_per_frame + schedule.new_tiles};
   }
   __syncthreads();
 
-  const Workload workload = plan.workload();
-  const Deal deal = workload.deal(params.tiling.blocks);
+  const Workload workload = schedule.workload();
+  const Partition partition = workload.partition(params.tiling.blocks);
   for (int block = thread; block <= params.tiling.blocks; block += kThreads) {
-    plan.cuts[block] = workload.cut(deal, block);
+    schedule.splits[block] = workload.stream_k_split(partition, block);
   }
   if (thread == 0) {
-    *plan.deal = deal;
-    *plan.spare_zero = 0;
+    *schedule.partition = partition;
+    *schedule.spare_zero = 0;
   }
 }
 
 }  // namespace
 
-Plan make_plan(const TensorView& q, const History& history, const Tiling& tiling, GpuCall& call) {
+Schedule make_schedule(const TensorView& q, const History& history, const Tiling& tiling,
+                       GpuCall& call) {
   const auto [batch, queries, heads, head_dim, unused] = q.shape;
   const std::int64_t table_width = history.table.shape[1];
   const std::int64_t query_tiles = ceil_div(queries, tiling.queries);
-  constexpr std::int64_t kMostIndexed = std::numeric_limits<int>::max() / 2;
-  if (batch * heads * query_tiles > kMostIndexed ||
-      table_width * history.frame_tokens + queries > kMostIndexed) {
+  constexpr std::int64_t kMaxIndex = std::numeric_limits<int>::max() / 2;
+  if (batch * heads * query_tiles > kMaxIndex ||
+      table_width * history.frame_tokens + queries > kMaxIndex) {
     throw Unsupported(
         "video attention on a GPU takes at most 2^30 keys a request, and as many tiles");
   }
-  const Plan plan{
+  const Schedule schedule{
       .batch = static_cast<int>(batch),
       .query_tiles = static_cast<int>(query_tiles),
-      .items_per_request = static_cast<int>(heads * query_tiles),
+      .output_tiles_per_request = static_cast<int>(heads * query_tiles),
       .tiles_per_frame = static_cast<int>(ceil_div(history.frame_tokens, tiling.keys)),
       .new_tiles = static_cast<int>(ceil_div(queries, tiling.keys)),
       .frames = call.allocate<int>(batch),
       .requests = call.allocate<Request>(batch),
-      .deal = call.allocate<Deal>(1),
-      .cuts = call.allocate<Cut>(tiling.blocks + 1),
+      .partition = call.allocate<Partition>(1),
+      .splits = call.allocate<SplitPoint>(tiling.blocks + 1),
       .counters = call.allocate<int>(tiling.counters()),
       .spare_zero = call.allocate<unsigned>(1),
   };
-  call.launch(plan_video, {.grid = 1, .threads = kThreads},
-              Params{.plan = plan,
+  call.launch(build_schedule, {.grid = 1, .threads = kThreads},
+              Params{.schedule = schedule,
                      .tiling = tiling,
                      .table = Strided(history.table),
                      .counts = Strided(history.counts),
                      .table_width = static_cast<int>(table_width),
                      .slots = static_cast<int>(history.slots)});
-  return plan;
+  return schedule;
 }
 
 }  // namespace longwave::video

@@ -19,23 +19,23 @@ struct Tiling {
 };
 
 /// A schedule in device memory, with the sizes that it rests on.
-struct Plan {
+struct Schedule {
   int batch;
   int query_tiles;
-  int items_per_request;
+  int output_tiles_per_request;
   int tiles_per_frame;
   int new_tiles;
   int* frames;  ///< Request::frames, in the order of the batch
   Request* requests;
-  Deal* deal;
-  Cut* cuts;
+  Partition* partition;
+  SplitPoint* splits;
   /// Zeros, for counting the finished pieces of the item that each block leaves unfinished: one for
   /// each 16 queries.
   int* counters;
   unsigned* spare_zero;
 
   [[nodiscard]] constexpr Workload workload() const {
-    return {{requests, static_cast<std::size_t>(batch)}, items_per_request};
+    return {{requests, static_cast<std::size_t>(batch)}, output_tiles_per_request};
   }
 };
 
@@ -47,6 +47,7 @@ struct History {
 };
 
 /// Launches the kernel that checks counts and slots, and schedules the work that they ask for.
-Plan make_plan(const TensorView& q, const History& history, const Tiling& tiling, GpuCall& call);
+Schedule make_schedule(const TensorView& q, const History& history, const Tiling& tiling,
+                       GpuCall& call);
 
 }  // namespace longwave::video

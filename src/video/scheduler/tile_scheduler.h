@@ -14,57 +14,57 @@
 namespace longwave::video {
 
 struct Request {
-  int index;   ///< in the batch
-  int frames;  ///< cached ones; negative if the count or a slot is bad
-  int tiles;   ///< of keys, the new chunk's included
+  int index;      ///< in the batch
+  int frames;     ///< cached ones; negative if the count or a slot is bad
+  int key_tiles;  ///< of keys, the new chunk's included
 };
 
 /// A place in the line of items: `tile` key tiles into `item`.
-struct Cut {
-  int item;
-  int tile;
+struct SplitPoint {
+  int output_tile;
+  int key_tile;
 };
 
-struct Deal {
-  int blocks;       ///< that get work
-  int whole_items;  ///< that are dealt in waves
+struct Partition {
+  int blocks;               ///< that get work
+  int data_parallel_tiles;  ///< that are dealt in waves
 };
 
 /// A piece shorter than this costs more to start and merge than it saves.
-inline constexpr int kShortestShare = 4;
+inline constexpr int kMinKeyTilesPerBlock = 4;
 /// What cutting items adds to a block's time, in key tiles.
-inline constexpr int kCostOfCutting = 3;
+inline constexpr int kSplitCost = 3;
 
 class Workload {
  public:
   /// `requests` are in order of falling `tiles`.
-  constexpr Workload(std::span<const Request> requests, int items_per_request)
-      : requests_(requests), items_per_request_(items_per_request) {}
+  constexpr Workload(std::span<const Request> requests, int output_tiles_per_request)
+      : requests_(requests), output_tiles_per_request_(output_tiles_per_request) {}
 
-  [[nodiscard]] constexpr int items() const {
-    return static_cast<int>(requests_.size()) * items_per_request_;
+  [[nodiscard]] constexpr int output_tiles() const {
+    return static_cast<int>(requests_.size()) * output_tiles_per_request_;
   }
-  [[nodiscard]] constexpr const Request& request_of(int item) const {
-    return requests_[item / items_per_request_];
+  [[nodiscard]] constexpr const Request& request_of(int output_tile) const {
+    return requests_[output_tile / output_tiles_per_request_];
   }
 
-  [[nodiscard]] constexpr Deal deal(int available_blocks) const {
-    const std::int64_t total = total_tiles();
-    const auto blocks =
-        static_cast<int>(std::clamp<std::int64_t>(total / kShortestShare, 1, available_blocks));
+  [[nodiscard]] constexpr Partition partition(int available_blocks) const {
+    const std::int64_t total = total_load();
+    const auto blocks = static_cast<int>(
+        std::clamp<std::int64_t>(total / kMinKeyTilesPerBlock, 1, available_blocks));
     const std::int64_t mean = total / blocks;
     // The first block of a wave gets its longest item, so it is always the busiest.
-    if (const Deal uncut{available_blocks, items()};
-        dealt_tiles(uncut, 1) <= mean + kCostOfCutting) {
-      return uncut;
+    if (const Partition unsplit{available_blocks, output_tiles()};
+        data_parallel_load(unsplit, 1) <= mean + kSplitCost) {
+      return unsplit;
     }
     int waves = 0;
     std::int64_t room = mean - 1;
     for (int r = 0; r < static_cast<int>(requests_.size()); ++r) {
-      const int offered = dealt_items(r, {blocks, items()}, 1);
-      const auto taken = std::min<std::int64_t>(offered, room / requests_[r].tiles);
+      const int offered = data_parallel_count(r, {blocks, output_tiles()}, 1);
+      const auto taken = std::min<std::int64_t>(offered, room / requests_[r].key_tiles);
       waves += static_cast<int>(taken);
-      room -= taken * requests_[r].tiles;
+      room -= taken * requests_[r].key_tiles;
       if (taken < offered) {
         break;
       }
@@ -73,121 +73,128 @@ class Workload {
   }
 
   /// Where the share of `block` in the remaining items starts, and that of the one before it ends.
-  [[nodiscard]] constexpr Cut cut(const Deal& deal, int block) const {
-    if (deal.whole_items == items() || block >= deal.blocks) {
-      return {items(), 0};
+  [[nodiscard]] constexpr SplitPoint stream_k_split(const Partition& partition, int block) const {
+    if (partition.data_parallel_tiles == output_tiles() || block >= partition.blocks) {
+      return {output_tiles(), 0};
     }
-    std::int64_t position = dealt_tiles(deal, deal.blocks) + total_tiles() * block / deal.blocks -
-                            dealt_tiles(deal, block);
+    std::int64_t position = data_parallel_load(partition, partition.blocks) +
+                            total_load() * block / partition.blocks -
+                            data_parallel_load(partition, block);
     int r = 0;
-    for (; position >= std::int64_t{requests_[r].tiles} * items_per_request_; ++r) {
-      position -= std::int64_t{requests_[r].tiles} * items_per_request_;
+    for (; position >= std::int64_t{requests_[r].key_tiles} * output_tiles_per_request_; ++r) {
+      position -= std::int64_t{requests_[r].key_tiles} * output_tiles_per_request_;
     }
-    return {r * items_per_request_ + static_cast<int>(position / requests_[r].tiles),
-            static_cast<int>(position % requests_[r].tiles)};
+    return {r * output_tiles_per_request_ + static_cast<int>(position / requests_[r].key_tiles),
+            static_cast<int>(position % requests_[r].key_tiles)};
   }
 
  private:
-  [[nodiscard]] constexpr std::int64_t total_tiles() const {
-    std::int64_t tiles = 0;
+  [[nodiscard]] constexpr std::int64_t total_load() const {
+    std::int64_t key_tiles = 0;
     for (const Request& request : requests_) {
-      tiles += request.tiles;
+      key_tiles += request.key_tiles;
     }
-    return tiles * items_per_request_;
+    return key_tiles * output_tiles_per_request_;
   }
 
   /// How many items of request `r` the first `blocks` blocks are dealt.
-  [[nodiscard]] constexpr int dealt_items(int r, const Deal& deal, int blocks) const {
-    const auto before = [&](int item) {
-      item = std::min(item, deal.whole_items);
-      return item / deal.blocks * blocks + std::min(item % deal.blocks, blocks);
+  [[nodiscard]] constexpr int data_parallel_count(int r, const Partition& partition,
+                                                  int blocks) const {
+    const auto before = [&](int output_tile) {
+      output_tile = std::min(output_tile, partition.data_parallel_tiles);
+      return output_tile / partition.blocks * blocks +
+             std::min(output_tile % partition.blocks, blocks);
     };
-    return before((r + 1) * items_per_request_) - before(r * items_per_request_);
+    return before((r + 1) * output_tiles_per_request_) - before(r * output_tiles_per_request_);
   }
 
-  [[nodiscard]] constexpr std::int64_t dealt_tiles(const Deal& deal, int blocks) const {
-    std::int64_t tiles = 0;
+  [[nodiscard]] constexpr std::int64_t data_parallel_load(const Partition& partition,
+                                                          int blocks) const {
+    std::int64_t key_tiles = 0;
     for (int r = 0; r < static_cast<int>(requests_.size()); ++r) {
-      tiles += std::int64_t{requests_[r].tiles} * dealt_items(r, deal, blocks);
+      key_tiles += std::int64_t{requests_[r].key_tiles} * data_parallel_count(r, partition, blocks);
     }
-    return tiles;
+    return key_tiles;
   }
 
   std::span<const Request> requests_;
-  int items_per_request_;
+  int output_tiles_per_request_;
 };
 
 /// The part of an item that one block computes.
-struct Piece {
-  int item = 0;
-  int first_tile = 0;
-  int tiles = 0;     ///< 0 when the block has nothing left
-  int rotation = 0;  ///< the walk starts this far in, and wraps around
+struct WorkItem {
+  int output_tile = 0;
+  int first_key_tile = 0;
+  int key_tiles = 0;  ///< 0 when the block has nothing left
+  int rotation = 0;   ///< the walk starts this far in, and wraps around
   /// The blocks that share the item; the same for a whole one.
   int first_block = 0;
   int last_block = 0;
 
-  [[nodiscard]] constexpr int tile(int step) const {
-    return first_tile + (rotation + step) % tiles;
+  [[nodiscard]] constexpr int key_tile(int step) const {
+    return first_key_tile + (rotation + step) % key_tiles;
   }
 };
 
 /// Where `block` parks its result for an item that `first_block` begins.
-constexpr int partial_slot(int block, int first_block) {
+constexpr int partial_index(int block, int first_block) {
   return 2 * block + (block == first_block ? 1 : 0);
 }
 
 /// The pieces of one block, in order. `cuts` has an entry for each block and one more.
-class PieceWalk {
+class TileScheduler {
  public:
-  constexpr PieceWalk(const Workload& workload, const Deal& deal, const Cut* cuts, int block)
+  constexpr TileScheduler(const Workload& workload, const Partition& partition,
+                          const SplitPoint* splits, int block)
       : workload_(workload),
-        deal_(deal),
-        cuts_(cuts),
+        partition_(partition),
+        splits_(splits),
         block_(block),
-        next_whole_(block < deal.blocks ? block : deal.whole_items),
-        next_cut_(cuts[block].item) {}
+        next_data_parallel_(block < partition.blocks ? block : partition.data_parallel_tiles),
+        next_stream_k_(splits[block].output_tile) {}
 
-  constexpr Piece next() {
-    if (next_whole_ < deal_.whole_items) {
-      const int item = next_whole_;
-      next_whole_ += deal_.blocks;
-      return {item, 0, workload_.request_of(item).tiles, 0, block_, block_};
+  constexpr WorkItem next() {
+    if (next_data_parallel_ < partition_.data_parallel_tiles) {
+      const int output_tile = next_data_parallel_;
+      next_data_parallel_ += partition_.blocks;
+      return {output_tile, 0, workload_.request_of(output_tile).key_tiles, 0, block_, block_};
     }
-    const Cut start = cuts_[block_];
-    const Cut stop = cuts_[block_ + 1];
-    const int item = next_cut_++;
-    if (item > stop.item || (item == stop.item && stop.tile == 0)) {
+    const SplitPoint start = splits_[block_];
+    const SplitPoint stop = splits_[block_ + 1];
+    const int output_tile = next_stream_k_++;
+    if (output_tile > stop.output_tile || (output_tile == stop.output_tile && stop.key_tile == 0)) {
       return {};
     }
-    const int length = workload_.request_of(item).tiles;
-    const int begin = item == start.item ? start.tile : 0;
-    const int end = item == stop.item ? stop.tile : length;
+    const int length = workload_.request_of(output_tile).key_tiles;
+    const int begin = output_tile == start.output_tile ? start.key_tile : 0;
+    const int end = output_tile == stop.output_tile ? stop.key_tile : length;
 
     // Softmax takes keys in any order, so choose the one that keeps blocks in step for L2. The
     // piece that opens a block takes an item's first keys and the one that closes a block its
     // last; any other is rotated to be at the key that the clock says.
-    Piece piece{item, length - end, end - begin, 0, block_, block_};
+    WorkItem item{output_tile, length - end, end - begin, 0, block_, block_};
     if (begin > 0 || end == length) {
-      piece.rotation = (elapsed_ + piece.tiles - piece.first_tile % piece.tiles) % piece.tiles;
+      item.rotation =
+          (elapsed_ + item.key_tiles - item.first_key_tile % item.key_tiles) % item.key_tiles;
     }
-    elapsed_ += piece.tiles;
-    while (cuts_[piece.first_block].item == item && cuts_[piece.first_block].tile > 0) {
-      --piece.first_block;
+    elapsed_ += item.key_tiles;
+    while (splits_[item.first_block].output_tile == output_tile &&
+           splits_[item.first_block].key_tile > 0) {
+      --item.first_block;
     }
-    while (cuts_[piece.last_block + 1].item == item) {
-      ++piece.last_block;
+    while (splits_[item.last_block + 1].output_tile == output_tile) {
+      ++item.last_block;
     }
-    return piece;
+    return item;
   }
 
  private:
   Workload workload_;
-  Deal deal_;
-  const Cut* cuts_;
+  Partition partition_;
+  const SplitPoint* splits_;
   int block_;
-  int next_whole_;
-  int next_cut_;
+  int next_data_parallel_;
+  int next_stream_k_;
   int elapsed_ = 0;
 };
 

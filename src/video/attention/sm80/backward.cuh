@@ -17,90 +17,95 @@ struct BackwardParams {
   Backward backward;
 };
 
-template <class Element, int HeadDim, Job TheJob>
+template <class Element, int HeadDim, Grad Wanted>
 struct BackwardTraits {
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
-  static constexpr Job kJob = TheJob;
-  static constexpr int kStreamed = HeadDim == 256                              ? 16
-                                   : HeadDim == 128 && TheJob != Job::kQueries ? 32
-                                                                               : 64;
+  static constexpr Grad kGrad = Wanted;
+  static constexpr int kStreamed = HeadDim == 256                          ? 16
+                                   : HeadDim == 128 && Wanted != Grad::kDQ ? 32
+                                                                           : 64;
 };
 
-template <class C>
-struct BackwardShared {
-  typename Gradients<C>::Own own[2];
-  Stages<typename C::T, C::kStreamed, C::kHeadDim> stages;
-  alignas(16) QueryFactors factors[2][C::kJob == Job::kQueries ? 2 : C::kStreamed];
-  TaskList tasks;
+template <class Traits>
+struct BackwardSharedStorage {
+  typename Gradients<Traits>::ResidentTile resident[2];
+  Stages<typename Traits::T, Traits::kStreamed, Traits::kHeadDim> stages;
+  alignas(16) RowStats stats[2][Traits::kGrad == Grad::kDQ ? 2 : Traits::kStreamed];
+  PersistentLoop work;
 };
 
-template <class C, class Weigh>
-__device__ __forceinline__ void add_tile(Gradients<C>& gradients, const BackwardShared<C>& shared,
-                                         int slot, Weigh weigh) {
-  gradients.start_scores(shared.own[0], shared.stages.k[slot]);
-  gradients.start_d_weights(shared.own[1], shared.stages.v[slot]);
-  weigh(shared.stages.key_tiles[slot]);
-  gradients.add(shared.stages.k[slot], shared.stages.v[slot]);
+template <class Traits, class SoftmaxGrad>
+__device__ __forceinline__ void mainloop_step(Gradients<Traits>& gradients,
+                                              const BackwardSharedStorage<Traits>& shared,
+                                              int stage, SoftmaxGrad softmax_grad) {
+  gradients.issue_qk(shared.resident[0], shared.stages.k[stage]);
+  gradients.issue_dov(shared.resident[1], shared.stages.v[stage]);
+  softmax_grad(shared.stages.key_info[stage]);
+  gradients.accumulate(shared.stages.k[stage], shared.stages.v[stage]);
 }
 
-template <class C>
-__device__ __forceinline__ void differentiate_queries(const BackwardParams& params,
-                                                      BackwardShared<C>& shared, const Task& task) {
+template <class Traits>
+__device__ __forceinline__ void compute_dq(const BackwardParams& params,
+                                           BackwardSharedStorage<Traits>& shared,
+                                           const QueryWork& work) {
   const Problem& problem = params.problem;
   const int warp = warp_index();
-  load(shared.own[0], params.q, task.queries(0), problem.queries - task.first_query, problem);
-  load(shared.own[1], params.d_o, task.queries(0), problem.queries - task.first_query, problem);
-  const QueryFactors* factors = params.backward.factors_of(problem, task.queries(kFrag * warp));
-  const QueryFactors rows[2] = {factors[row_of(0)], factors[row_of(2)]};
-  Gradients<C> gradients(params.backward);
-  stream(
-      task.piece.tiles,
-      [&](int step, int slot) { shared.stages.load_keys(params, task, step, slot); },
-      [&](int slot) {
-        add_tile(gradients, shared, slot, [&](KeyTile tile) { gradients.weigh_keys(rows, tile); });
+  load(shared.resident[0], params.q, work.queries(0), problem.queries - work.first_query, problem);
+  load(shared.resident[1], params.d_o, work.queries(0), problem.queries - work.first_query,
+       problem);
+  const RowStats* stats = params.backward.stats_of(problem, work.queries(kFrag * warp));
+  const RowStats rows[2] = {stats[row_of(0)], stats[row_of(2)]};
+  Gradients<Traits> gradients(params.backward);
+  pipelined_mainloop(
+      work.item.key_tiles,
+      [&](int step, int stage) { shared.stages.load_keys(params, work, step, stage); },
+      [&](int stage) {
+        mainloop_step(gradients, shared, stage,
+                      [&](KeyTileInfo tile) { gradients.softmax_grad(rows, tile); });
       });
-  gradients.template write<kWarpgroupWarps>(problem, task, warp);
+  gradients.template epilogue<kWarpgroupWarps>(problem, work, warp);
 }
 
-template <class C>
-__device__ __forceinline__ void differentiate_keys(const BackwardParams& params,
-                                                   BackwardShared<C>& shared) {
+template <class Traits>
+__device__ __forceinline__ void compute_dkdv(const BackwardParams& params,
+                                             BackwardSharedStorage<Traits>& shared) {
   const Problem& problem = params.problem;
-  KeyTask task(problem, params.backward, kWarpgroupRows);
-  const auto load_queries = [&](int /*step*/, int slot) {
+  KeyWork work(problem, params.backward, kWarpgroupRows);
+  const auto load_queries = [&](int /*step*/, int stage) {
     float bias = 0;
-    const TileOrigin origin = task.next(C::kStreamed, bias);
-    load(shared.stages.k[slot], params.q, origin, problem.queries - origin.token, problem);
-    load(shared.stages.v[slot], params.d_o, origin, problem.queries - origin.token, problem);
-    if (const unsigned query = 2 * threadIdx.x; query < C::kStreamed) {
-      cp_async_128(shared_address(shared.factors[slot] + query),
-                   params.backward.factors_of(problem, origin) + query, 16);
+    const TileOrigin origin = work.next(Traits::kStreamed, bias);
+    load(shared.stages.k[stage], params.q, origin, problem.queries - origin.token, problem);
+    load(shared.stages.v[stage], params.d_o, origin, problem.queries - origin.token, problem);
+    if (const unsigned query = 2 * threadIdx.x; query < Traits::kStreamed) {
+      cp_async_128(shared_address(shared.stats[stage] + query),
+                   params.backward.stats_of(problem, origin) + query, 16);
     }
     if (threadIdx.x == 0) {
-      shared.stages.key_tiles[slot].bias = bias;
+      shared.stages.key_info[stage].bias = bias;
     }
   };
-  load(shared.own[0], params.k[task.cached], task.origin, task.keys, problem);
-  load(shared.own[1], params.v[task.cached], task.origin, task.keys, problem);
-  Gradients<C> gradients(params.backward);
-  stream(task.count_tiles(C::kStreamed), load_queries, [&](int slot) {
-    add_tile(gradients, shared, slot,
-             [&](KeyTile tile) { gradients.weigh_queries(shared.factors[slot], tile.bias); });
+  load(shared.resident[0], params.k[work.cached], work.origin, work.keys, problem);
+  load(shared.resident[1], params.v[work.cached], work.origin, work.keys, problem);
+  Gradients<Traits> gradients(params.backward);
+  pipelined_mainloop(work.count_tiles(Traits::kStreamed), load_queries, [&](int stage) {
+    mainloop_step(gradients, shared, stage, [&](KeyTileInfo tile) {
+      gradients.softmax_grad_transposed(shared.stats[stage], tile.bias);
+    });
   });
-  gradients.write(problem, task, warp_index());
+  gradients.epilogue(problem, work, warp_index());
 }
 
-template <class C>
+template <class Traits>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
-    video_gradients(const __grid_constant__ BackwardParams params) {
-  static_assert(sizeof(BackwardShared<C>) <= Arch::kSharedLimit);
-  auto& shared = shared_memory<BackwardShared<C>>();
-  if constexpr (C::kJob == Job::kQueries) {
-    shared.tasks.for_each(params.problem.plan, kWarpgroupRows,
-                          [&](const Task& task) { differentiate_queries(params, shared, task); });
+    video_attention_backward(const __grid_constant__ BackwardParams params) {
+  static_assert(sizeof(BackwardSharedStorage<Traits>) <= Arch::kSharedLimit);
+  auto& shared = shared_memory<BackwardSharedStorage<Traits>>();
+  if constexpr (Traits::kGrad == Grad::kDQ) {
+    shared.work.for_each(params.problem.schedule, kWarpgroupRows,
+                         [&](const QueryWork& work) { compute_dq(params, shared, work); });
   } else {
-    differentiate_keys(params, shared);
+    compute_dkdv(params, shared);
   }
 }
 

@@ -22,94 +22,99 @@ struct Params {
 };
 
 template <class Element, int HeadDim>
-struct Traits {
+struct ForwardTraits {
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kKeys = 8192 / HeadDim;
-  static constexpr int kPartsPerWarp = HeadDim == 256 ? 1 : 2;  ///< of 16 queries
-  static constexpr int kParts = kPartsPerWarp * kWarpgroupWarps;
-  static constexpr int kQueries = kParts * kFrag;
+  static constexpr int kRowFragsPerWarp = HeadDim == 256 ? 1 : 2;  ///< of 16 queries
+  static constexpr int kRowFrags = kRowFragsPerWarp * kWarpgroupWarps;
+  static constexpr int kQueries = kRowFrags * kFrag;
 };
 
-template <class C>
-struct Shared {
-  Tile<typename C::T, C::kQueries, C::kHeadDim> q;
-  Stages<typename C::T, C::kKeys, C::kHeadDim> stages;
-  TaskList tasks;
+template <class Traits>
+struct SharedStorage {
+  Tile<typename Traits::T, Traits::kQueries, Traits::kHeadDim> q;
+  Stages<typename Traits::T, Traits::kKeys, Traits::kHeadDim> stages;
+  PersistentLoop work;
 };
 
 /// sums[part] += left(part, i) times the blocks right(i, j), over `Steps` values of i
-template <class T, int Steps, int Parts, int Blocks, class Left, class Right>
-__device__ __forceinline__ void multiply_parts(Accumulator (&sums)[Parts][Blocks], Left left,
-                                               Right right) {
+template <class T, int Steps, int RowFrags, int Frags, class Left, class Right>
+__device__ __forceinline__ void warp_gemm(Accumulator (&acc)[RowFrags][Frags], Left left,
+                                          Right right) {
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
-    Fragment a[Parts];
+    Fragment a[RowFrags];
 #pragma unroll
-    for (int part = 0; part < Parts; ++part) {
-      a[part] = left(part, i);
+    for (int row_frag = 0; row_frag < RowFrags; ++row_frag) {
+      a[row_frag] = left(row_frag, i);
     }
 #pragma unroll
-    for (int j = 0; j < Blocks; ++j) {
+    for (int j = 0; j < Frags; ++j) {
       const FragmentB b = right(kFrag * i, kFrag * j);
 #pragma unroll
-      for (int part = 0; part < Parts; ++part) {
-        mma<T>(sums[part][j], a[part], b);
+      for (int row_frag = 0; row_frag < RowFrags; ++row_frag) {
+        mma<T>(acc[row_frag][j], a[row_frag], b);
       }
     }
   }
 }
 
-template <class C>
-__device__ __forceinline__ void attend(const Params& params, Shared<C>& shared, const Task& task) {
-  using T = typename C::T;
-  const int first_part = warp_index() * C::kPartsPerWarp;
-  Accumulator output[C::kPartsPerWarp][C::kHeadDim / kFrag] = {};
-  Softmax softmax[C::kPartsPerWarp];
-  const auto add_tile = [&](int slot) {
-    Accumulator scores[C::kPartsPerWarp][C::kKeys / kFrag] = {};
-    multiply_parts<T, C::kHeadDim / kFrag>(
+template <class Traits>
+__device__ __forceinline__ void run_work_item(const Params& params, SharedStorage<Traits>& shared,
+                                              const QueryWork& work) {
+  using T = typename Traits::T;
+  const int first_row_frag = warp_index() * Traits::kRowFragsPerWarp;
+  Accumulator output[Traits::kRowFragsPerWarp][Traits::kHeadDim / kFrag] = {};
+  OnlineSoftmax softmax[Traits::kRowFragsPerWarp];
+  const auto mainloop_step = [&](int stage) {
+    Accumulator scores[Traits::kRowFragsPerWarp][Traits::kKeys / kFrag] = {};
+    warp_gemm<T, Traits::kHeadDim / kFrag>(
         scores,
-        [&](int part, int i) {
-          return load_fragment(shared.q, kFrag * (first_part + part), kFrag * i);
+        [&](int row_frag, int i) {
+          return load_fragment(shared.q, kFrag * (first_row_frag + row_frag), kFrag * i);
         },
-        [&](int column, int key) { return load_b_transposed(shared.stages.k[slot], key, column); });
-    const KeyTile key_tile = shared.stages.key_tiles[slot];
-    Fragment weights[C::kPartsPerWarp][C::kKeys / kFrag];
+        [&](int column, int key) {
+          return load_b_transposed(shared.stages.k[stage], key, column);
+        });
+    const KeyTileInfo key_tile = shared.stages.key_info[stage];
+    Fragment probs[Traits::kRowFragsPerWarp][Traits::kKeys / kFrag];
 #pragma unroll
-    for (int part = 0; part < C::kPartsPerWarp; ++part) {
-      if (RowValues correction;
-          softmax[part].weigh(scores[part], key_tile, params.outputs.scale, correction)) {
-        scale(output[part], correction);
+    for (int row_frag = 0; row_frag < Traits::kRowFragsPerWarp; ++row_frag) {
+      if (RowValues correction; softmax[row_frag].exponentiate(scores[row_frag], key_tile,
+                                                               params.outputs.scale, correction)) {
+        scale(output[row_frag], correction);
       }
-      round_to<T>(weights[part], scores[part]);
+      round_to<T>(probs[row_frag], scores[row_frag]);
     }
-    multiply_parts<T, C::kKeys / kFrag>(
-        output, [&](int part, int i) { return weights[part][i]; },
-        [&](int key, int column) { return load_b(shared.stages.v[slot], key, column); });
+    warp_gemm<T, Traits::kKeys / kFrag>(
+        output, [&](int row_frag, int i) { return probs[row_frag][i]; },
+        [&](int key, int column) { return load_b(shared.stages.v[stage], key, column); });
   };
 
-  load(shared.q, params.q, task.queries(0), params.problem.queries - task.first_query,
+  load(shared.q, params.q, work.queries(0), params.problem.queries - work.first_query,
        params.problem);
-  stream(
-      task.piece.tiles,
-      [&](int step, int slot) { shared.stages.load_keys(params, task, step, slot); }, add_tile);
+  pipelined_mainloop(
+      work.item.key_tiles,
+      [&](int step, int stage) { shared.stages.load_keys(params, work, step, stage); },
+      mainloop_step);
 #pragma unroll
-  for (int part = 0; part < C::kPartsPerWarp; ++part) {
-    if (task.complete<C::kParts>(params.problem, first_part + part, output[part], softmax[part])) {
-      write_rows<T>(params.problem, params.outputs, task, first_part + part, output[part],
-                    softmax[part]);
+  for (int row_frag = 0; row_frag < Traits::kRowFragsPerWarp; ++row_frag) {
+    if (work.stream_k_fixup<Traits::kRowFrags>(params.problem, first_row_frag + row_frag,
+                                               output[row_frag], softmax[row_frag])) {
+      epilogue<T>(params.problem, params.outputs, work, first_row_frag + row_frag, output[row_frag],
+                  softmax[row_frag]);
     }
   }
 }
 
-template <class C>
+template <class Traits>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     video_attention(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= Arch::kSharedLimit);
-  auto& shared = shared_memory<Shared<C>>();
-  shared.tasks.for_each(params.problem.plan, C::kQueries,
-                        [&](const Task& task) { attend(params, shared, task); });
+  static_assert(sizeof(SharedStorage<Traits>) <= Arch::kSharedLimit);
+  auto& shared = shared_memory<SharedStorage<Traits>>();
+  shared.work.for_each(params.problem.schedule, Traits::kQueries,
+                       [&](const QueryWork& work) { run_work_item(params, shared, work); });
 }
 
 }  // namespace longwave::video::sm80

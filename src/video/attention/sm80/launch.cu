@@ -16,12 +16,12 @@ int persistent_blocks(const GpuCall& call) { return 2 * call.device().multiproce
 template <>
 void launch<Sm80>(const VideoAttentionArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
-    using C = Traits<T, HeadDim>;
-    const Tiling tiling{C::kQueries, C::kKeys, persistent_blocks(call)};
-    call.launch(video_attention<C>,
+    using Traits = ForwardTraits<T, HeadDim>;
+    const Tiling tiling{Traits::kQueries, Traits::kKeys, persistent_blocks(call)};
+    call.launch(video_attention<Traits>,
                 {.grid = static_cast<unsigned>(tiling.blocks),
                  .threads = kWarpgroupThreads,
-                 .shared_bytes = sizeof(Shared<C>)},
+                 .shared_bytes = sizeof(SharedStorage<Traits>)},
                 Params{Tokens(args.q),
                        {args.k_new, args.k_cache},
                        {args.v_new, args.v_cache},
@@ -33,16 +33,16 @@ void launch<Sm80>(const VideoAttentionArgs& args, GpuCall& call) {
 template <>
 void launch<Sm80>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
-    const Tiling tiling{kWarpgroupRows, BackwardTraits<T, HeadDim, Job::kQueries>::kStreamed,
+    const Tiling tiling{kWarpgroupRows, BackwardTraits<T, HeadDim, Grad::kDQ>::kStreamed,
                         persistent_blocks(call)};
     launch_backward<T, HeadDim>(
         args, tiling, call,
-        [&]<Job TheJob>(const Problem& problem, const Backward& backward, unsigned blocks) {
-          using C = BackwardTraits<T, HeadDim, TheJob>;
-          call.launch(video_gradients<C>,
+        [&]<Grad Wanted>(const Problem& problem, const Backward& backward, unsigned blocks) {
+          using Traits = BackwardTraits<T, HeadDim, Wanted>;
+          call.launch(video_attention_backward<Traits>,
                       {.grid = blocks,
                        .threads = kWarpgroupThreads,
-                       .shared_bytes = sizeof(BackwardShared<C>)},
+                       .shared_bytes = sizeof(BackwardSharedStorage<Traits>)},
                       BackwardParams{Tokens(args.q),
                                      Tokens(args.d_o),
                                      {args.k_new, args.k_cache},

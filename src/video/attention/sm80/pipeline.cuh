@@ -27,24 +27,24 @@ template <class T, int Rows, int HeadDim>
 class Stages {
  public:
   Tile<T, Rows, HeadDim> k[2], v[2];  ///< or Q and dO, for a block that holds keys
-  KeyTile key_tiles[2];
+  KeyTileInfo key_info[2];
 
   /// For the steps of a task in order, with a meeting of the block between them.
   template <class Params>
-  __device__ void load_keys(const Params& params, const Task& task, int step, int slot) {
+  __device__ void load_keys(const Params& params, const QueryWork& work, int step, int stage) {
     if (step % kLookAhead == 0) {
-      look_up(params, task, step + static_cast<int>(threadIdx.x));
+      look_up(params, work, step + static_cast<int>(threadIdx.x));
       __syncthreads();
     }
     const Source source = sources_[step % kLookAhead];
     const int thread = static_cast<int>(threadIdx.x);
     const int columns = params.problem.head_dim;
-    cp_async<kWarpgroupThreads>(k[slot], source.k, source.k_stride, source.tile.keys, columns,
+    cp_async<kWarpgroupThreads>(k[stage], source.k, source.k_stride, source.tile.keys, columns,
                                 thread);
-    cp_async<kWarpgroupThreads>(v[slot], source.v, source.v_stride, source.tile.keys, columns,
+    cp_async<kWarpgroupThreads>(v[stage], source.v, source.v_stride, source.tile.keys, columns,
                                 thread);
     if (thread == 0) {
-      key_tiles[slot] = source.tile;
+      key_info[stage] = source.tile;
     }
   }
 
@@ -57,17 +57,17 @@ class Stages {
     const T* v;
     std::int64_t k_stride;
     std::int64_t v_stride;
-    KeyTile tile;
+    KeyTileInfo tile;
   };
 
   template <class Params>
-  __device__ void look_up(const Params& params, const Task& task, int step) {
-    if (threadIdx.x < kLookAhead && step < task.piece.tiles) {
-      const KeyPlace place = task.keys(params.problem, step, Rows);
-      const Tokens& keys = params.k[place.cached];
-      const Tokens& values = params.v[place.cached];
-      sources_[threadIdx.x] = {keys.at<T>(place.origin), values.at<T>(place.origin),
-                               keys.token_stride(), values.token_stride(), place.tile};
+  __device__ void look_up(const Params& params, const QueryWork& work, int step) {
+    if (threadIdx.x < kLookAhead && step < work.item.key_tiles) {
+      const KeyLocation location = work.keys(params.problem, step, Rows);
+      const Tokens& keys = params.k[location.cached];
+      const Tokens& values = params.v[location.cached];
+      sources_[threadIdx.x] = {keys.at<T>(location.origin), values.at<T>(location.origin),
+                               keys.token_stride(), values.token_stride(), location.tile};
     }
   }
 
@@ -76,42 +76,42 @@ class Stages {
 
 /// The tasks of a block that holds queries. They stay in shared memory, because the products need
 /// every register.
-class TaskList {
+class PersistentLoop {
  public:
   template <class Run>
-  __device__ __forceinline__ void for_each(const Plan& plan, int item_queries, Run run) {
+  __device__ __forceinline__ void for_each(const Schedule& schedule, int tile_queries, Run run) {
     if (threadIdx.x == 0) {
-      walk_ = pieces_of_block(plan);
+      scheduler_ = make_tile_scheduler(schedule);
     }
     for (;; __syncthreads()) {
       if (threadIdx.x == 0) {
-        task_ = Task::of(plan, walk_.next(), item_queries);
+        work_ = QueryWork::of(schedule, scheduler_.next(), tile_queries);
       }
       __syncthreads();
-      if (task_.piece.tiles == 0) {
+      if (work_.item.key_tiles == 0) {
         return;
       }
-      run(task_);
+      run(work_);
     }
   }
 
  private:
-  PieceWalk walk_;
-  Task task_;
+  TileScheduler scheduler_;
+  QueryWork work_;
 };
 
 /// Calls `start(step, slot)` and later `use(slot)` for each step. Copies started before this have
 /// arrived at the first use, and on return no warp reads shared memory any more.
-template <class Start, class Use>
-__device__ __forceinline__ void stream(int steps, Start start, Use use) {
+template <class Prefetch, class Compute>
+__device__ __forceinline__ void pipelined_mainloop(int steps, Prefetch prefetch, Compute compute) {
 #pragma unroll 1
   for (int step = 0; step <= steps; ++step) {
     if (step < steps) {
-      start(step, step % 2);
+      prefetch(step, step % 2);
     }
     cp_async_commit();
     if (step > 0) {
-      use((step - 1) % 2);
+      compute((step - 1) % 2);
     }
     cp_async_wait<0>();
     __syncthreads();

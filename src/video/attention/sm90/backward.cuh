@@ -21,168 +21,171 @@ struct BackwardParams {
   Backward backward;
 };
 
-template <class Element, int HeadDim, Job TheJob, int Streamed>
+template <class Element, int HeadDim, Grad Wanted, int StreamedRows>
 struct BackwardTraits {
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
-  static constexpr Job kJob = TheJob;
-  static constexpr int kStreamed = Streamed;
+  static constexpr Grad kGrad = Wanted;
+  static constexpr int kStreamed = StreamedRows;
 
   static constexpr int kWarpgroups = 2;
   static constexpr int kWarps = kWarpgroups * kWarpgroupWarps;
   static constexpr int kQueries = kWarpgroups * kWarpgroupRows;  ///< or keys
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
   static constexpr int kLaunchRegisters = 168;
-  static constexpr int kLoaderRegisters = 40;
-  static constexpr int kRegisters = 232;
-  static constexpr int kTiles = std::min<int>(
-      8, (Arch::kSharedLimit - 3072 - 4 * kQueries * HeadDim) / (2 * Streamed * HeadDim));
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = 232;
+  static constexpr int kStreamedTiles = std::min<int>(
+      8, (Arch::kSharedLimit - 3072 - 4 * kQueries * HeadDim) / (2 * StreamedRows * HeadDim));
 };
 
-template <class C>
-struct BackwardShared {
+template <class Traits>
+struct BackwardSharedStorage {
   /// The first streamed tensor is needed for longer, and gets the odd tile.
-  static constexpr int kKeyStages = (C::kTiles + 1) / 2;
-  static constexpr int kValueStages = C::kTiles / 2;
+  static constexpr int kKeyStages = (Traits::kStreamedTiles + 1) / 2;
+  static constexpr int kValueStages = Traits::kStreamedTiles / 2;
 
-  typename Gradients<C>::Own own[2][C::kWarpgroups];
-  typename Gradients<C>::Streamed k[kKeyStages];
-  typename Gradients<C>::Streamed v[kValueStages];
-  alignas(16) QueryFactors factors[kKeyStages][C::kJob == Job::kQueries ? 2 : C::kStreamed];
-  KeyTile key_tiles[kKeyStages];
-  Task tasks[2];
-  Pipeline<1> queries;
-  Pipeline<kKeyStages> keys;
-  Pipeline<kValueStages> values;
+  typename Gradients<Traits>::ResidentTile resident[2][Traits::kWarpgroups];
+  typename Gradients<Traits>::StreamedTile k[kKeyStages];
+  typename Gradients<Traits>::StreamedTile v[kValueStages];
+  alignas(16) RowStats stats[kKeyStages][Traits::kGrad == Grad::kDQ ? 2 : Traits::kStreamed];
+  KeyTileInfo key_info[kKeyStages];
+  QueryWork work[2];
+  Pipeline<1> q_pipeline;
+  Pipeline<kKeyStages> k_pipeline;
+  Pipeline<kValueStages> v_pipeline;
 };
 
-template <class C>
-__device__ void load_for_queries(const BackwardParams& params, BackwardShared<C>& shared) {
-  load_tasks<C>(params, shared, C::kStreamed, [&](const Task& task, MBarrier& filled) {
-    arrive_and_expect_tx(filled, sizeof(shared.own));
-    for (int group = 0; group < C::kWarpgroups; ++group) {
-      tma_load(shared.own[0][group], params.q, task.queries(group * kWarpgroupRows), filled);
-      tma_load(shared.own[1][group], params.d_o, task.queries(group * kWarpgroupRows), filled);
-    }
-  });
+template <class Traits>
+__device__ void producer_dq(const BackwardParams& params, BackwardSharedStorage<Traits>& shared) {
+  producer_mainloop<Traits>(
+      params, shared, Traits::kStreamed, [&](const QueryWork& work, MBarrier& full) {
+        arrive_and_expect_tx(full, sizeof(shared.resident));
+        for (int group = 0; group < Traits::kWarpgroups; ++group) {
+          tma_load(shared.resident[0][group], params.q, work.queries(group * kWarpgroupRows), full);
+          tma_load(shared.resident[1][group], params.d_o, work.queries(group * kWarpgroupRows),
+                   full);
+        }
+      });
 }
 
-template <class C>
-__device__ void load_for_keys(const BackwardParams& params, BackwardShared<C>& shared) {
-  KeyTask task(params.problem, params.backward, C::kQueries);
-  const unsigned tiles = task.count_tiles(C::kStreamed);
+template <class Traits>
+__device__ void producer_dkdv(const BackwardParams& params, BackwardSharedStorage<Traits>& shared) {
+  KeyWork work(params.problem, params.backward, Traits::kQueries);
+  const unsigned tiles = work.count_tiles(Traits::kStreamed);
   if (tiles == 0) {
     return;
   }
-  arrive_and_expect_tx(shared.queries.full(0), sizeof(shared.own));
-  TileOrigin origin = task.origin;
-  for (int group = 0; group < C::kWarpgroups; ++group, origin.token += kWarpgroupRows) {
-    params.k.load(shared.own[0][group], task.cached, origin, shared.queries.full(0));
-    params.v.load(shared.own[1][group], task.cached, origin, shared.queries.full(0));
+  arrive_and_expect_tx(shared.q_pipeline.full(0), sizeof(shared.resident));
+  TileOrigin origin = work.origin;
+  for (int group = 0; group < Traits::kWarpgroups; ++group, origin.token += kWarpgroupRows) {
+    params.k.load(shared.resident[0][group], work.cached, origin, shared.q_pipeline.full(0));
+    params.v.load(shared.resident[1][group], work.cached, origin, shared.q_pipeline.full(0));
   }
 #pragma unroll 1
-  for (unsigned use = 0; use < tiles; ++use) {
-    const unsigned slot = shared.keys.stage(use);
-    shared.keys.producer_acquire(use);
-    origin = task.next(C::kStreamed, shared.key_tiles[slot].bias);
-    MBarrier& filled = shared.keys.full(use);
-    arrive_and_expect_tx(filled, sizeof(shared.k[0]) + sizeof(shared.factors[0]));
-    tma_load(shared.k[slot], params.q, origin, filled);
-    bulk_load(shared.factors[slot], params.backward.factors_of(params.problem, origin), filled);
-    shared.values.producer_acquire(use);
-    arrive_and_expect_tx(shared.values.full(use), sizeof(shared.v[0]));
-    tma_load(shared.v[shared.values.stage(use)], params.d_o, origin, shared.values.full(use));
+  for (unsigned iteration = 0; iteration < tiles; ++iteration) {
+    const unsigned stage = shared.k_pipeline.stage(iteration);
+    shared.k_pipeline.producer_acquire(iteration);
+    origin = work.next(Traits::kStreamed, shared.key_info[stage].bias);
+    MBarrier& full = shared.k_pipeline.full(iteration);
+    arrive_and_expect_tx(full, sizeof(shared.k[0]) + sizeof(shared.stats[0]));
+    tma_load(shared.k[stage], params.q, origin, full);
+    bulk_load(shared.stats[stage], params.backward.stats_of(params.problem, origin), full);
+    shared.v_pipeline.producer_acquire(iteration);
+    arrive_and_expect_tx(shared.v_pipeline.full(iteration), sizeof(shared.v[0]));
+    tma_load(shared.v[shared.v_pipeline.stage(iteration)], params.d_o, origin,
+             shared.v_pipeline.full(iteration));
   }
 }
 
 /// `rows` are the factors of the warp's own rows, if those are queries.
-template <class C>
-__device__ __forceinline__ void add_tile(Gradients<C>& gradients, BackwardShared<C>& shared,
-                                         int group, unsigned use, const QueryFactors (&rows)[2]) {
-  const unsigned slot = shared.keys.stage(use);
-  const auto& second = shared.v[shared.values.stage(use)];
-  shared.keys.consumer_wait(use);
-  const KeyTile tile = shared.key_tiles[slot];
-  gradients.start_scores(shared.own[0][group], shared.k[slot]);
-  shared.values.consumer_wait(use);
-  gradients.start_d_weights(shared.own[1][group], second);
-  if constexpr (C::kJob == Job::kQueries) {
-    gradients.weigh_keys(rows, tile);
-    shared.values.consumer_release(use);
-    gradients.add(shared.k[slot], second);
+template <class Traits>
+__device__ __forceinline__ void mainloop_step(Gradients<Traits>& gradients,
+                                              BackwardSharedStorage<Traits>& shared, int group,
+                                              unsigned iteration, const RowStats (&rows)[2]) {
+  const unsigned stage = shared.k_pipeline.stage(iteration);
+  const auto& second = shared.v[shared.v_pipeline.stage(iteration)];
+  shared.k_pipeline.consumer_wait(iteration);
+  const KeyTileInfo tile = shared.key_info[stage];
+  gradients.issue_qk(shared.resident[0][group], shared.k[stage]);
+  shared.v_pipeline.consumer_wait(iteration);
+  gradients.issue_dov(shared.resident[1][group], second);
+  if constexpr (Traits::kGrad == Grad::kDQ) {
+    gradients.softmax_grad(rows, tile);
+    shared.v_pipeline.consumer_release(iteration);
+    gradients.accumulate(shared.k[stage], second);
   } else {
-    gradients.weigh_queries(shared.factors[slot], tile.bias);
-    gradients.add(shared.k[slot], second);
-    shared.values.consumer_release(use);
+    gradients.softmax_grad_transposed(shared.stats[stage], tile.bias);
+    gradients.accumulate(shared.k[stage], second);
+    shared.v_pipeline.consumer_release(iteration);
     fence_proxy_async(Arch{});  // the factors were read by ordinary loads
   }
-  shared.keys.consumer_release(use);
+  shared.k_pipeline.consumer_release(iteration);
 }
 
-template <class C>
-__device__ __forceinline__ void differentiate_queries(const BackwardParams& params,
-                                                      BackwardShared<C>& shared, int warp) {
-  unsigned use = 0;
-  for (unsigned round = 0;; ++round) {
-    shared.queries.consumer_wait(round);
-    const Task& task = shared.tasks[round % 2];
-    const unsigned tiles = __shfl_sync(kAllLanes, task.piece.tiles, 0);
+template <class Traits>
+__device__ __forceinline__ void consumer_dq(const BackwardParams& params,
+                                            BackwardSharedStorage<Traits>& shared, int warp) {
+  unsigned iteration = 0;
+  for (unsigned work_index = 0;; ++work_index) {
+    shared.q_pipeline.consumer_wait(work_index);
+    const QueryWork& work = shared.work[work_index % 2];
+    const unsigned tiles = __shfl_sync(kAllLanes, work.item.key_tiles, 0);
     if (tiles == 0) {
       return;
     }
-    const QueryFactors* factors =
-        params.backward.factors_of(params.problem, task.queries(kFrag * warp));
-    const QueryFactors rows[2] = {factors[row_of(0)], factors[row_of(2)]};
-    Gradients<C> gradients(params.backward);
+    const RowStats* stats = params.backward.stats_of(params.problem, work.queries(kFrag * warp));
+    const RowStats rows[2] = {stats[row_of(0)], stats[row_of(2)]};
+    Gradients<Traits> gradients(params.backward);
 #pragma unroll 1
-    for (const unsigned end = use + tiles; use != end; ++use) {
-      add_tile(gradients, shared, warp / kWarpgroupWarps, use, rows);
+    for (const unsigned end = iteration + tiles; iteration != end; ++iteration) {
+      mainloop_step(gradients, shared, warp / kWarpgroupWarps, iteration, rows);
     }
-    shared.queries.consumer_release(round);
-    gradients.template write<C::kWarps>(params.problem, task, warp);
+    shared.q_pipeline.consumer_release(work_index);
+    gradients.template epilogue<Traits::kWarps>(params.problem, work, warp);
   }
 }
 
-template <class C>
-__device__ __forceinline__ void differentiate_keys(const BackwardParams& params,
-                                                   BackwardShared<C>& shared, int warp) {
-  const KeyTask task(params.problem, params.backward, C::kQueries);
-  const unsigned tiles = __shfl_sync(kAllLanes, task.count_tiles(C::kStreamed), 0);
+template <class Traits>
+__device__ __forceinline__ void consumer_dkdv(const BackwardParams& params,
+                                              BackwardSharedStorage<Traits>& shared, int warp) {
+  const KeyWork work(params.problem, params.backward, Traits::kQueries);
+  const unsigned tiles = __shfl_sync(kAllLanes, work.count_tiles(Traits::kStreamed), 0);
   if (tiles > 0) {
-    shared.queries.consumer_wait(0);
+    shared.q_pipeline.consumer_wait(0);
   }
-  Gradients<C> gradients(params.backward);
+  Gradients<Traits> gradients(params.backward);
 #pragma unroll 1
-  for (unsigned use = 0; use < tiles; ++use) {
-    add_tile(gradients, shared, warp / kWarpgroupWarps, use, {});
+  for (unsigned iteration = 0; iteration < tiles; ++iteration) {
+    mainloop_step(gradients, shared, warp / kWarpgroupWarps, iteration, {});
   }
-  gradients.write(params.problem, task, warp);
+  gradients.epilogue(params.problem, work, warp);
 }
 
-template <class C>
-__global__ void __launch_bounds__(C::kThreads, 1)
-    video_gradients(const __grid_constant__ BackwardParams params) {
-  static_assert(sizeof(BackwardShared<C>) <= Arch::kSharedLimit);
-  auto& shared = shared_memory<BackwardShared<C>>();
-  set_up_rings<C>(shared);
+template <class Traits>
+__global__ void __launch_bounds__(Traits::kThreads, 1)
+    video_attention_backward(const __grid_constant__ BackwardParams params) {
+  static_assert(sizeof(BackwardSharedStorage<Traits>) <= Arch::kSharedLimit);
+  auto& shared = shared_memory<BackwardSharedStorage<Traits>>();
+  init_pipelines<Traits>(shared);
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    set_max_registers<C::kLoaderRegisters, C::kLaunchRegisters>(Arch{});
+    set_max_registers<Traits::kProducerRegisters, Traits::kLaunchRegisters>(Arch{});
     if (threadIdx.x > 0) {
       return;
     }
-    if constexpr (C::kJob == Job::kQueries) {
-      load_for_queries(params, shared);
+    if constexpr (Traits::kGrad == Grad::kDQ) {
+      producer_dq(params, shared);
     } else {
-      load_for_keys(params, shared);
+      producer_dkdv(params, shared);
     }
   } else {
-    set_max_registers<C::kRegisters, C::kLaunchRegisters>(Arch{});
-    if constexpr (C::kJob == Job::kQueries) {
-      differentiate_queries(params, shared, warp - kWarpgroupWarps);
+    set_max_registers<Traits::kConsumerRegisters, Traits::kLaunchRegisters>(Arch{});
+    if constexpr (Traits::kGrad == Grad::kDQ) {
+      consumer_dq(params, shared, warp - kWarpgroupWarps);
     } else {
-      differentiate_keys(params, shared, warp - kWarpgroupWarps);
+      consumer_dkdv(params, shared, warp - kWarpgroupWarps);
     }
   }
 }

@@ -26,7 +26,7 @@ struct Params {
 };
 
 template <class Element, int HeadDim, int Keys, int Warpgroups, bool QueriesInRegisters>
-struct Traits {
+struct ForwardTraits {
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kKeys = Keys;
@@ -37,8 +37,8 @@ struct Traits {
   static constexpr int kQueries = kWarpgroups * kWarpgroupRows;
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
   static constexpr int kLaunchRegisters = kWarpgroups == 2 ? 168 : 128;
-  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? 40 : 32;
-  static constexpr int kAttendRegisters = kWarpgroups == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kWarpgroups == 2 ? 232 : 160;
 
   using QueryTile = Tile<T, kWarpgroupRows, kHeadDim>;
   using KeyValueTile = Tile<T, kKeys, kHeadDim>;
@@ -48,145 +48,146 @@ struct Traits {
                            (2 * sizeof(KeyValueTile)));
 };
 
-template <class C>
-struct Shared {
-  typename C::QueryTile q[C::kWarpgroups];
-  typename C::KeyValueTile k[C::kStages];
-  typename C::KeyValueTile v[C::kStages];
-  KeyTile key_tiles[C::kStages];
-  Task tasks[2];  ///< a task is still in use when the next one's queries arrive
-  Pipeline<1> queries;
-  Pipeline<C::kStages> keys;
-  Pipeline<C::kStages> values;
+template <class Traits>
+struct SharedStorage {
+  typename Traits::QueryTile q[Traits::kWarpgroups];
+  typename Traits::KeyValueTile k[Traits::kStages];
+  typename Traits::KeyValueTile v[Traits::kStages];
+  KeyTileInfo key_info[Traits::kStages];
+  QueryWork work[2];  ///< a task is still in use when the next one's queries arrive
+  Pipeline<1> q_pipeline;
+  Pipeline<Traits::kStages> k_pipeline;
+  Pipeline<Traits::kStages> v_pipeline;
 };
 
-template <class C>
-__device__ void load(const Params& params, Shared<C>& shared) {
-  load_tasks<C>(params, shared, C::kKeys, [&](const Task& task, MBarrier& filled) {
-    arrive_and_expect_tx(filled, sizeof(shared.q));
-    for (int group = 0; group < C::kWarpgroups; ++group) {
-      tma_load(shared.q[group], params.q, task.queries(group * kWarpgroupRows), filled);
-    }
-  });
+template <class Traits>
+__device__ void producer(const Params& params, SharedStorage<Traits>& shared) {
+  producer_mainloop<Traits>(
+      params, shared, Traits::kKeys, [&](const QueryWork& work, MBarrier& full) {
+        arrive_and_expect_tx(full, sizeof(shared.q));
+        for (int group = 0; group < Traits::kWarpgroups; ++group) {
+          tma_load(shared.q[group], params.q, work.queries(group * kWarpgroupRows), full);
+        }
+      });
 }
 
 /// The right to start products, handed round the attending warpgroups.
-template <class C>
-class Turn {
+template <class Traits>
+class PingPong {
  public:
-  __device__ explicit Turn(int group)
+  __device__ explicit PingPong(int group)
       : mine_{1 + group, 2 * kWarpgroupThreads},
-        next_{1 + (group + 1) % C::kWarpgroups, 2 * kWarpgroupThreads} {
-    if (group == C::kWarpgroups - 1) {
-      pass();
+        next_{1 + (group + 1) % Traits::kWarpgroups, 2 * kWarpgroupThreads} {
+    if (group == Traits::kWarpgroups - 1) {
+      signal_next();
     }
   }
-  __device__ void take() const { mine_.arrive_and_wait(); }
-  __device__ void pass() const { next_.arrive(); }
+  __device__ void wait() const { mine_.arrive_and_wait(); }
+  __device__ void signal_next() const { next_.arrive(); }
 
  private:
   NamedBarrier mine_;
   NamedBarrier next_;
 };
 
-template <class C>
-__device__ void attend(const Params& params, Shared<C>& shared, int warp) {
-  using T = typename C::T;
+template <class Traits>
+__device__ void consumer(const Params& params, SharedStorage<Traits>& shared, int warp) {
+  using T = typename Traits::T;
   const int group = warp / kWarpgroupWarps;
-  const Turn<C> turn(group);
-  unsigned use = 0;
-  for (unsigned round = 0;; ++round, ++use) {
-    shared.queries.consumer_wait(round);
-    const Task& task = shared.tasks[round % 2];
-    const int tiles = __shfl_sync(kAllLanes, task.piece.tiles, 0);
+  const PingPong<Traits> ping_pong(group);
+  unsigned iteration = 0;
+  for (unsigned work_index = 0;; ++work_index, ++iteration) {
+    shared.q_pipeline.consumer_wait(work_index);
+    const QueryWork& work = shared.work[work_index % 2];
+    const int tiles = __shfl_sync(kAllLanes, work.item.key_tiles, 0);
     if (tiles == 0) {
       break;
     }
-    Fragment q[C::kHeadDim / kFrag];
-    if constexpr (C::kQueriesInRegisters) {
+    Fragment q[Traits::kHeadDim / kFrag];
+    if constexpr (Traits::kQueriesInRegisters) {
       load_fragments(q, shared.q[group], warp % kWarpgroupWarps * kFrag);
       fence_proxy_async(Arch{});
-      shared.queries.consumer_release(round);
+      shared.q_pipeline.consumer_release(work_index);
     }
 
-    Accumulator output[C::kHeadDim / kFrag] = {};
-    Accumulator scores[C::kKeys / kFrag];
-    Fragment weights[C::kKeys / kFrag];
-    Softmax softmax;
+    Accumulator output[Traits::kHeadDim / kFrag] = {};
+    Accumulator scores[Traits::kKeys / kFrag];
+    Fragment probs[Traits::kKeys / kFrag];
+    OnlineSoftmax softmax;
     RowValues correction{};
-    KeyTile key_tile;
-    const auto start_scores = [&](unsigned n) {
-      const unsigned slot = shared.keys.stage(n);
-      shared.keys.consumer_wait(n);
-      key_tile = shared.key_tiles[slot];
-      turn.take();
-      if constexpr (C::kQueriesInRegisters) {
-        gemm_abt<Acc::kZeroInit>(Arch{}, scores, q, shared.k[slot]);
+    KeyTileInfo key_tile;
+    const auto issue_qk = [&](unsigned n) {
+      const unsigned stage = shared.k_pipeline.stage(n);
+      shared.k_pipeline.consumer_wait(n);
+      key_tile = shared.key_info[stage];
+      ping_pong.wait();
+      if constexpr (Traits::kQueriesInRegisters) {
+        gemm_abt<Acc::kZeroInit>(Arch{}, scores, q, shared.k[stage]);
       } else {
-        gemm_abt<Acc::kZeroInit>(Arch{}, scores, shared.q[group], shared.k[slot]);
+        gemm_abt<Acc::kZeroInit>(Arch{}, scores, shared.q[group], shared.k[stage]);
       }
     };
-    const auto start_output = [&](unsigned n) {
-      shared.values.consumer_wait(n);
-      gemm_ab<Acc::kAdd>(Arch{}, output, weights, shared.v[shared.values.stage(n)]);
+    const auto issue_pv = [&](unsigned n) {
+      shared.v_pipeline.consumer_wait(n);
+      gemm_ab<Acc::kAdd>(Arch{}, output, probs, shared.v[shared.v_pipeline.stage(n)]);
     };
 
-    start_scores(use);
-    turn.pass();
+    issue_qk(iteration);
+    ping_pong.signal_next();
     gemm_wait<0>(Arch{}, scores);
-    shared.keys.consumer_release(use);
-    softmax.weigh(scores, key_tile, params.outputs.scale, correction);
-    round_to<T>(weights, scores);
+    shared.k_pipeline.consumer_release(iteration);
+    softmax.exponentiate(scores, key_tile, params.outputs.scale, correction);
+    round_to<T>(probs, scores);
 
 #pragma unroll 1
-    for (const unsigned last = use + tiles - 1; use != last; ++use) {
-      start_scores(use + 1);
-      start_output(use);
-      turn.pass();
+    for (const unsigned last = iteration + tiles - 1; iteration != last; ++iteration) {
+      issue_qk(iteration + 1);
+      issue_pv(iteration);
+      ping_pong.signal_next();
       gemm_wait<1>(Arch{}, scores);
-      shared.keys.consumer_release(use + 1);
-      const bool raised = softmax.weigh(scores, key_tile, params.outputs.scale, correction);
+      shared.k_pipeline.consumer_release(iteration + 1);
+      const bool raised = softmax.exponentiate(scores, key_tile, params.outputs.scale, correction);
       gemm_wait<0>(Arch{}, output);
-      shared.values.consumer_release(use);
-      round_to<T>(weights, scores);
+      shared.v_pipeline.consumer_release(iteration);
+      round_to<T>(probs, scores);
       if (raised) {
         scale(output, correction);
       }
     }
 
-    if constexpr (!C::kQueriesInRegisters) {
-      shared.queries.consumer_release(round);
+    if constexpr (!Traits::kQueriesInRegisters) {
+      shared.q_pipeline.consumer_release(work_index);
     }
-    start_output(use);
+    issue_pv(iteration);
     gemm_wait<0>(Arch{}, output);
-    shared.values.consumer_release(use);
+    shared.v_pipeline.consumer_release(iteration);
 
-    if (task.complete<C::kWarps>(params.problem, warp, output, softmax)) {
-      write_rows<T>(params.problem, params.outputs, task, warp, output, softmax);
+    if (work.stream_k_fixup<Traits::kWarps>(params.problem, warp, output, softmax)) {
+      epilogue<T>(params.problem, params.outputs, work, warp, output, softmax);
     }
   }
   if (group == 0) {
-    turn.take();  // so that no barrier is left half full
+    ping_pong.wait();  // so that no barrier is left half full
   }
 }
 
-template <class C>
-__global__ void __launch_bounds__(C::kThreads, 1)
+template <class Traits>
+__global__ void __launch_bounds__(Traits::kThreads, 1)
     video_attention(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= Arch::kSharedLimit);
-  auto& shared = shared_memory<Shared<C>>();
-  set_up_rings<C>(shared);
+  static_assert(sizeof(SharedStorage<Traits>) <= Arch::kSharedLimit);
+  auto& shared = shared_memory<SharedStorage<Traits>>();
+  init_pipelines<Traits>(shared);
   pdl_wait();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    set_max_registers<C::kLoaderRegisters, C::kLaunchRegisters>(Arch{});
+    set_max_registers<Traits::kProducerRegisters, Traits::kLaunchRegisters>(Arch{});
     if (threadIdx.x == 0) {
-      load(params, shared);
+      producer(params, shared);
     }
   } else {
-    set_max_registers<C::kAttendRegisters, C::kLaunchRegisters>(Arch{});
-    attend(params, shared, warp - kWarpgroupWarps);
+    set_max_registers<Traits::kConsumerRegisters, Traits::kLaunchRegisters>(Arch{});
+    consumer(params, shared, warp - kWarpgroupWarps);
   }
 }
 

@@ -11,24 +11,25 @@ using namespace sm90;
 template <class T, int HeadDim, int Keys>
 void launch_with(const VideoAttentionBackwardArgs& args, GpuCall& call) {
   constexpr int kStreamedQueries = 8192 / HeadDim;
-  const Tiling tiling{BackwardTraits<T, HeadDim, Job::kQueries, Keys>::kQueries, Keys,
+  const Tiling tiling{BackwardTraits<T, HeadDim, Grad::kDQ, Keys>::kQueries, Keys,
                       call.device().multiprocessors};
   launch_backward<T, HeadDim>(
       args, tiling, call,
-      [&]<Job TheJob>(const Problem& problem, const Backward& backward, unsigned blocks) {
-        constexpr bool kHoldsQueries = TheJob == Job::kQueries;
-        using C = BackwardTraits<T, HeadDim, TheJob, kHoldsQueries ? Keys : kStreamedQueries>;
-        const int queries = kHoldsQueries ? kWarpgroupRows : C::kStreamed;
-        const int keys = kHoldsQueries ? C::kStreamed : kWarpgroupRows;
-        call.launch(
-            video_gradients<C>,
-            {.grid = blocks, .threads = C::kThreads, .shared_bytes = sizeof(BackwardShared<C>)},
-            BackwardParams{map_of(args.q, queries),
-                           map_of(args.d_o, queries),
-                           {args.k_new, args.k_cache, keys},
-                           {args.v_new, args.v_cache, keys},
-                           problem,
-                           backward});
+      [&]<Grad Wanted>(const Problem& problem, const Backward& backward, unsigned blocks) {
+        constexpr bool kIsDQ = Wanted == Grad::kDQ;
+        using Traits = BackwardTraits<T, HeadDim, Wanted, kIsDQ ? Keys : kStreamedQueries>;
+        const int queries = kIsDQ ? kWarpgroupRows : Traits::kStreamed;
+        const int keys = kIsDQ ? Traits::kStreamed : kWarpgroupRows;
+        call.launch(video_attention_backward<Traits>,
+                    {.grid = blocks,
+                     .threads = Traits::kThreads,
+                     .shared_bytes = sizeof(BackwardSharedStorage<Traits>)},
+                    BackwardParams{map_of(args.q, queries),
+                                   map_of(args.d_o, queries),
+                                   {args.k_new, args.k_cache, keys},
+                                   {args.v_new, args.v_cache, keys},
+                                   problem,
+                                   backward});
       });
 }
 

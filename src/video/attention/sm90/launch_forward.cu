@@ -7,21 +7,22 @@ namespace {
 
 using namespace sm90;
 
-template <class C>
+template <class Traits>
 void launch_with(const VideoAttentionArgs& args, GpuCall& call) {
   const int blocks = call.device().multiprocessors;
-  const Problem problem = make_problem<C::kHeadDim>(args, {C::kQueries, C::kKeys, blocks}, call);
+  const Problem problem =
+      make_problem<Traits::kHeadDim>(args, {Traits::kQueries, Traits::kKeys, blocks}, call);
   if (call.measuring()) {
     return;
   }
-  call.launch(video_attention<C>,
+  call.launch(video_attention<Traits>,
               {.grid = static_cast<unsigned>(blocks),
-               .threads = C::kThreads,
-               .shared_bytes = sizeof(Shared<C>),
+               .threads = Traits::kThreads,
+               .shared_bytes = sizeof(SharedStorage<Traits>),
                .pdl = true},
               Params{map_of(args.q, kWarpgroupRows),
-                     {args.k_new, args.k_cache, C::kKeys},
-                     {args.v_new, args.v_cache, C::kKeys},
+                     {args.k_new, args.k_cache, Traits::kKeys},
+                     {args.v_new, args.v_cache, Traits::kKeys},
                      problem,
                      outputs_of(args)});
 }
@@ -32,13 +33,13 @@ template <>
 void launch<Sm90>(const VideoAttentionArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     if constexpr (HeadDim == 64) {
-      launch_with<Traits<T, 64, 128, 3, false>>(args, call);
+      launch_with<ForwardTraits<T, 64, 128, 3, false>>(args, call);
     } else if constexpr (HeadDim == 256) {
-      launch_with<Traits<T, 256, 80, 2, false>>(args, call);
+      launch_with<ForwardTraits<T, 256, 80, 2, false>>(args, call);
     } else if (pads_no_more(args.frame_tokens, 176, 128)) {
-      launch_with<Traits<T, 128, 176, 2, false>>(args, call);
+      launch_with<ForwardTraits<T, 128, 176, 2, false>>(args, call);
     } else {
-      launch_with<Traits<T, 128, 128, 2, true>>(args, call);
+      launch_with<ForwardTraits<T, 128, 128, 2, true>>(args, call);
     }
   });
 }

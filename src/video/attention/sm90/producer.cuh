@@ -32,12 +32,12 @@ struct KeyMaps {
   }
 };
 
-template <class C, class Shared>
-__device__ void set_up_rings(Shared& shared) {
+template <class Traits, class SharedStorage>
+__device__ void init_pipelines(SharedStorage& shared) {
   if (threadIdx.x == 0) {
-    shared.queries.init(1, C::kWarps * kWarpThreads);
-    shared.keys.init(1, C::kWarps * kWarpThreads);
-    shared.values.init(1, C::kWarps * kWarpThreads);
+    shared.q_pipeline.init(1, Traits::kWarps * kWarpThreads);
+    shared.k_pipeline.init(1, Traits::kWarps * kWarpThreads);
+    shared.v_pipeline.init(1, Traits::kWarps * kWarpThreads);
     fence_proxy_async(Arch{});
   }
   __syncthreads();
@@ -45,34 +45,34 @@ __device__ void set_up_rings(Shared& shared) {
 
 /// The loading thread of a block that holds queries. `shared` has two tasks, the rings `queries`,
 /// `keys` and `values`, and the slots `k`, `key_tiles` and `v` of the last two.
-template <class C, class Params, class Shared, class LoadQueries>
-__device__ void load_tasks(const Params& params, Shared& shared, int tile_keys,
-                           LoadQueries load_queries) {
-  PieceWalk walk = pieces_of_block(params.problem.plan);
-  unsigned use = 0;
-  for (unsigned round = 0;; ++round) {
-    const Piece piece = walk.next();
-    shared.queries.producer_acquire(round);
-    if (piece.tiles == 0) {
-      shared.tasks[round % 2].piece = piece;
-      shared.queries.producer_commit(round);
+template <class Traits, class Params, class SharedStorage, class LoadQueries>
+__device__ void producer_mainloop(const Params& params, SharedStorage& shared, int tile_keys,
+                                  LoadQueries load_queries) {
+  TileScheduler scheduler = make_tile_scheduler(params.problem.schedule);
+  unsigned iteration = 0;
+  for (unsigned work_index = 0;; ++work_index) {
+    const WorkItem item = scheduler.next();
+    shared.q_pipeline.producer_acquire(work_index);
+    if (item.key_tiles == 0) {
+      shared.work[work_index % 2].item = item;
+      shared.q_pipeline.producer_commit(work_index);
       return;
     }
-    const Task task = Task::of(params.problem.plan, piece, C::kQueries);
-    shared.tasks[round % 2] = task;
-    load_queries(task, shared.queries.full(round));
+    const QueryWork work = QueryWork::of(params.problem.schedule, item, Traits::kQueries);
+    shared.work[work_index % 2] = work;
+    load_queries(work, shared.q_pipeline.full(work_index));
 #pragma unroll 1
-    for (int i = 0; i < piece.tiles; ++i, ++use) {
-      const KeyPlace place = task.keys(params.problem, i, tile_keys);
-      shared.keys.producer_acquire(use);
-      shared.key_tiles[shared.keys.stage(use)] = place.tile;
-      arrive_and_expect_tx(shared.keys.full(use), sizeof(shared.k[0]));
-      params.k.load(shared.k[shared.keys.stage(use)], place.cached, place.origin,
-                    shared.keys.full(use));
-      shared.values.producer_acquire(use);
-      arrive_and_expect_tx(shared.values.full(use), sizeof(shared.v[0]));
-      params.v.load(shared.v[shared.values.stage(use)], place.cached, place.origin,
-                    shared.values.full(use));
+    for (int i = 0; i < item.key_tiles; ++i, ++iteration) {
+      const KeyLocation location = work.keys(params.problem, i, tile_keys);
+      shared.k_pipeline.producer_acquire(iteration);
+      shared.key_info[shared.k_pipeline.stage(iteration)] = location.tile;
+      arrive_and_expect_tx(shared.k_pipeline.full(iteration), sizeof(shared.k[0]));
+      params.k.load(shared.k[shared.k_pipeline.stage(iteration)], location.cached, location.origin,
+                    shared.k_pipeline.full(iteration));
+      shared.v_pipeline.producer_acquire(iteration);
+      arrive_and_expect_tx(shared.v_pipeline.full(iteration), sizeof(shared.v[0]));
+      params.v.load(shared.v[shared.v_pipeline.stage(iteration)], location.cached, location.origin,
+                    shared.v_pipeline.full(iteration));
     }
   }
 }
