@@ -7,7 +7,7 @@
 // Either way each result is summed in one place, in a fixed order.
 #pragma once
 
-#include "device/products.cuh"
+#include "device/gemm.cuh"
 #include "video/attention/work.cuh"
 
 namespace longwave::video {
@@ -106,6 +106,7 @@ class KeyWork {
 template <class Traits>
 class Gradients {
  public:
+  using Arch = typename Traits::Arch;
   using T = typename Traits::T;
   using ResidentTile = Tile<T, kWarpgroupRows, Traits::kHeadDim>;
   using StreamedTile = Tile<T, Traits::kStreamed, Traits::kHeadDim>;

@@ -7,14 +7,12 @@
 #include "common/alignment.h"
 #include "longwave/video.h"
 #include "runtime/gpu_call.h"
+#include "video/attention/backward_preprocess.cuh"
+#include "video/attention/epilogue.cuh"
 #include "video/attention/gradients.cuh"
+#include "video/plan.h"
 
 namespace longwave::video {
-
-/// Whether tiles of `keys` waste no more of a frame than those of `other_keys` do.
-constexpr bool pads_no_more(std::int64_t frame_tokens, std::int64_t keys, std::int64_t other_keys) {
-  return round_up(frame_tokens, keys) <= round_up(frame_tokens, other_keys);
-}
 
 /// Launches the planning.
 template <int HeadDim, class Args>
@@ -39,65 +37,9 @@ inline Outputs outputs_of(const VideoAttentionArgs& args) {
           {std::max(std::abs(scale), FLT_MIN), scale < 0}};
 }
 
-struct PreprocessParams {
-  Problem problem;
-  Backward backward;
-  Strided o, d_o, lse, d_lse;  ///< the last may be null
-};
-
-inline constexpr int kPreprocessLanes = 8;     ///< that share a query
-inline constexpr int kPreprocessQueries = 32;  ///< of a block
-
-/// The grid is (requests, heads, padded queries), flat.
-template <class Arch, class T>
-__global__ void __launch_bounds__(kPreprocessQueries* kPreprocessLanes)
-    backward_preprocess(const __grid_constant__ PreprocessParams params) {
-  const Problem& problem = params.problem;
-  const unsigned blocks = params.backward.padded_queries / kPreprocessQueries;
-  const TileOrigin at{.batch = static_cast<int>(blockIdx.x / blocks / problem.heads),
-                      .token = static_cast<int>(blockIdx.x % blocks * kPreprocessQueries +
-                                                threadIdx.x / kPreprocessLanes),
-                      .head = static_cast<int>(blockIdx.x / blocks % problem.heads)};
-  const int lane = static_cast<int>(threadIdx.x % kPreprocessLanes);
-  RowStats stats{kInfinity, 0};
-  float largest = 0;
-  const auto measure = [&](float gradient) {
-    largest = isfinite(gradient) ? fmaxf(largest, fabsf(gradient)) : largest;
-  };
-  if (at.token < problem.queries) {
-    for (int column = 8 * lane; column < problem.head_dim; column += 8 * kPreprocessLanes) {
-      const Accumulator d_o = load_vec8(params.d_o.at<T>(at.batch, at.token, at.head) + column, 8);
-      stats.delta +=
-          lane_dot(d_o, load_vec8(params.o.at<T>(at.batch, at.token, at.head) + column, 8));
-      for (const float x : d_o.x) {
-        measure(x);
-      }
-    }
-    if (params.d_lse.data != nullptr && lane == 0) {
-      const float d_lse = *params.d_lse.at<float>(at.batch, at.head, at.token);
-      stats.delta -= d_lse;
-      measure(d_lse);
-    }
-    stats.lse =
-        problem.schedule.frames[at.batch] < 0
-            ? kNaN
-            : *params.lse.at<float>(at.batch, at.head, at.token) * std::numbers::log2e_v<float>;
-  }
-  stats.delta = sum_over_lanes<kPreprocessLanes>(stats.delta);
-  if (lane == 0) {
-    *params.backward.stats_of(problem, at) = stats;
-  }
-  if constexpr (kIsFloat16<T>) {
-    const unsigned bits = __float_as_uint(warp_max(largest));
-    if (lane_index() == 0 && bits > __ldcg(params.backward.largest_gradient)) {
-      atomicMax(params.backward.largest_gradient, bits);
-    }
-  }
-}
-
 /// The whole backward pass. `launch.operator()<Job>(problem, backward, blocks)` starts a back end's
 /// kernel, whose blocks hold `tiling.queries` queries or as many keys.
-template <class T, int HeadDim, class Launch>
+template <class Arch, class T, int HeadDim, class Launch>
 void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tiling, GpuCall& call,
                      Launch launch) {
   const Problem problem = make_problem<HeadDim>(args, tiling, call);

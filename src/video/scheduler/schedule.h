@@ -1,6 +1,7 @@
 #pragma once
 
 #include "longwave/tensor.h"
+#include "video/plan.h"
 #include "video/scheduler/tile_scheduler.h"
 
 namespace longwave {
@@ -8,15 +9,6 @@ class GpuCall;
 }
 
 namespace longwave::video {
-
-/// How a kernel cuts up its problem.
-struct Tiling {
-  int queries;  ///< of an item
-  int keys;     ///< of a key tile, which never spans two frames
-  int blocks;
-
-  [[nodiscard]] constexpr int counters() const { return blocks * queries / 16; }
-};
 
 /// A schedule in device memory, with the sizes that it rests on.
 struct Schedule {

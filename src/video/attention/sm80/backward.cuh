@@ -5,6 +5,7 @@
 // Barriers   The whole block meets at each tile.
 #pragma once
 
+#include "device/sm80/gemm.cuh"
 #include "video/attention/gradients.cuh"
 #include "video/attention/sm80/pipeline.cuh"
 
@@ -19,6 +20,7 @@ struct BackwardParams {
 
 template <class Element, int HeadDim, Grad Wanted>
 struct BackwardTraits {
+  using Arch = Sm80;
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
   static constexpr Grad kGrad = Wanted;
@@ -99,7 +101,7 @@ __device__ __forceinline__ void compute_dkdv(const BackwardParams& params,
 template <class Traits>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     video_attention_backward(const __grid_constant__ BackwardParams params) {
-  static_assert(sizeof(BackwardSharedStorage<Traits>) <= Arch::kSharedLimit);
+  static_assert(sizeof(BackwardSharedStorage<Traits>) <= Sm80::kSharedLimit);
   auto& shared = shared_memory<BackwardSharedStorage<Traits>>();
   if constexpr (Traits::kGrad == Grad::kDQ) {
     shared.work.for_each(params.problem.schedule, kWarpgroupRows,

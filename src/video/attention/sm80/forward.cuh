@@ -9,7 +9,8 @@
 // Barriers   The whole block meets at each tile.
 #pragma once
 
-#include "device/products.cuh"
+#include "device/sm80/gemm.cuh"
+#include "video/attention/epilogue.cuh"
 #include "video/attention/sm80/pipeline.cuh"
 
 namespace longwave::video::sm80 {
@@ -111,7 +112,7 @@ __device__ __forceinline__ void run_work_item(const Params& params, SharedStorag
 template <class Traits>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     video_attention(const __grid_constant__ Params params) {
-  static_assert(sizeof(SharedStorage<Traits>) <= Arch::kSharedLimit);
+  static_assert(sizeof(SharedStorage<Traits>) <= Sm80::kSharedLimit);
   auto& shared = shared_memory<SharedStorage<Traits>>();
   shared.work.for_each(params.problem.schedule, Traits::kQueries,
                        [&](const QueryWork& work) { run_work_item(params, shared, work); });

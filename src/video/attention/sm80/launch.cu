@@ -2,22 +2,18 @@
 #include "video/attention/sm80/backward.cuh"
 #include "video/attention/sm80/forward.cuh"
 #include "video/kernels.h"
+#include "video/plan.h"
 
 namespace longwave::video {
-namespace {
 
 using namespace sm80;
-
-/// Where only one fits, they run in two waves: no block waits for another.
-int persistent_blocks(const GpuCall& call) { return 2 * call.device().multiprocessors; }
-
-}  // namespace
 
 template <>
 void launch<Sm80>(const VideoAttentionArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     using Traits = ForwardTraits<T, HeadDim>;
-    const Tiling tiling{Traits::kQueries, Traits::kKeys, persistent_blocks(call)};
+    const Tiling tiling{Traits::kQueries, Traits::kKeys,
+                        sm80_persistent_blocks(call.device().multiprocessors)};
     call.launch(video_attention<Traits>,
                 {.grid = static_cast<unsigned>(tiling.blocks),
                  .threads = kWarpgroupThreads,
@@ -34,8 +30,8 @@ template <>
 void launch<Sm80>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     const Tiling tiling{kWarpgroupRows, BackwardTraits<T, HeadDim, Grad::kDQ>::kStreamed,
-                        persistent_blocks(call)};
-    launch_backward<T, HeadDim>(
+                        sm80_persistent_blocks(call.device().multiprocessors)};
+    launch_backward<Sm80, T, HeadDim>(
         args, tiling, call,
         [&]<Grad Wanted>(const Problem& problem, const Backward& backward, unsigned blocks) {
           using Traits = BackwardTraits<T, HeadDim, Wanted>;

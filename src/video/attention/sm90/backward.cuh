@@ -9,6 +9,7 @@
 // Barriers   The three rings of the forward pass, named as a block that holds queries sees them.
 #pragma once
 
+#include "device/sm90/gemm.cuh"
 #include "video/attention/gradients.cuh"
 #include "video/attention/sm90/producer.cuh"
 
@@ -23,6 +24,7 @@ struct BackwardParams {
 
 template <class Element, int HeadDim, Grad Wanted, int StreamedRows>
 struct BackwardTraits {
+  using Arch = Sm90;
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
   static constexpr Grad kGrad = Wanted;
@@ -36,7 +38,7 @@ struct BackwardTraits {
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
   static constexpr int kStreamedTiles = std::min<int>(
-      8, (Arch::kSharedLimit - 3072 - 4 * kQueries * HeadDim) / (2 * StreamedRows * HeadDim));
+      8, (Sm90::kSharedLimit - 3072 - 4 * kQueries * HeadDim) / (2 * StreamedRows * HeadDim));
 };
 
 template <class Traits>
@@ -118,7 +120,7 @@ __device__ __forceinline__ void mainloop_step(Gradients<Traits>& gradients,
     gradients.softmax_grad_transposed(shared.stats[stage], tile.bias);
     gradients.accumulate(shared.k[stage], second);
     shared.v_pipeline.consumer_release(iteration);
-    fence_proxy_async(Arch{});  // the factors were read by ordinary loads
+    fence_proxy_async(Sm90{});  // the factors were read by ordinary loads
   }
   shared.k_pipeline.consumer_release(iteration);
 }
@@ -165,13 +167,13 @@ __device__ __forceinline__ void consumer_dkdv(const BackwardParams& params,
 template <class Traits>
 __global__ void __launch_bounds__(Traits::kThreads, 1)
     video_attention_backward(const __grid_constant__ BackwardParams params) {
-  static_assert(sizeof(BackwardSharedStorage<Traits>) <= Arch::kSharedLimit);
+  static_assert(sizeof(BackwardSharedStorage<Traits>) <= Sm90::kSharedLimit);
   auto& shared = shared_memory<BackwardSharedStorage<Traits>>();
   init_pipelines<Traits>(shared);
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    set_max_registers<Traits::kProducerRegisters, Traits::kLaunchRegisters>(Arch{});
+    set_max_registers<Traits::kProducerRegisters, Traits::kLaunchRegisters>(Sm90{});
     if (threadIdx.x > 0) {
       return;
     }
@@ -181,7 +183,7 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
       producer_dkdv(params, shared);
     }
   } else {
-    set_max_registers<Traits::kConsumerRegisters, Traits::kLaunchRegisters>(Arch{});
+    set_max_registers<Traits::kConsumerRegisters, Traits::kLaunchRegisters>(Sm90{});
     if constexpr (Traits::kGrad == Grad::kDQ) {
       consumer_dq(params, shared, warp - kWarpgroupWarps);
     } else {

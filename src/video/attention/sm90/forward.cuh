@@ -12,8 +12,9 @@
 //            A Task travels with the queries and a KeyTile with the keys.
 #pragma once
 
-#include "device/products.cuh"
+#include "device/sm90/gemm.cuh"
 #include "device/sync.cuh"
+#include "video/attention/epilogue.cuh"
 #include "video/attention/sm90/producer.cuh"
 
 namespace longwave::video::sm90 {
@@ -44,7 +45,7 @@ struct ForwardTraits {
   using KeyValueTile = Tile<T, kKeys, kHeadDim>;
 
   static constexpr int kStages =
-      std::min<int>(4, (Arch::kSharedLimit - 1024 - kWarpgroups * sizeof(QueryTile)) /
+      std::min<int>(4, (Sm90::kSharedLimit - 1024 - kWarpgroups * sizeof(QueryTile)) /
                            (2 * sizeof(KeyValueTile)));
 };
 
@@ -106,7 +107,7 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
     Fragment q[Traits::kHeadDim / kFrag];
     if constexpr (Traits::kQueriesInRegisters) {
       load_fragments(q, shared.q[group], warp % kWarpgroupWarps * kFrag);
-      fence_proxy_async(Arch{});
+      fence_proxy_async(Sm90{});
       shared.q_pipeline.consumer_release(work_index);
     }
 
@@ -122,19 +123,19 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
       key_tile = shared.key_info[stage];
       ping_pong.wait();
       if constexpr (Traits::kQueriesInRegisters) {
-        gemm_abt<Acc::kZeroInit>(Arch{}, scores, q, shared.k[stage]);
+        gemm_abt<Acc::kZeroInit>(Sm90{}, scores, q, shared.k[stage]);
       } else {
-        gemm_abt<Acc::kZeroInit>(Arch{}, scores, shared.q[group], shared.k[stage]);
+        gemm_abt<Acc::kZeroInit>(Sm90{}, scores, shared.q[group], shared.k[stage]);
       }
     };
     const auto issue_pv = [&](unsigned n) {
       shared.v_pipeline.consumer_wait(n);
-      gemm_ab<Acc::kAdd>(Arch{}, output, probs, shared.v[shared.v_pipeline.stage(n)]);
+      gemm_ab<Acc::kAdd>(Sm90{}, output, probs, shared.v[shared.v_pipeline.stage(n)]);
     };
 
     issue_qk(iteration);
     ping_pong.signal_next();
-    gemm_wait<0>(Arch{}, scores);
+    gemm_wait<0>(Sm90{}, scores);
     shared.k_pipeline.consumer_release(iteration);
     softmax.exponentiate(scores, key_tile, params.outputs.scale, correction);
     round_to<T>(probs, scores);
@@ -144,10 +145,10 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
       issue_qk(iteration + 1);
       issue_pv(iteration);
       ping_pong.signal_next();
-      gemm_wait<1>(Arch{}, scores);
+      gemm_wait<1>(Sm90{}, scores);
       shared.k_pipeline.consumer_release(iteration + 1);
       const bool raised = softmax.exponentiate(scores, key_tile, params.outputs.scale, correction);
-      gemm_wait<0>(Arch{}, output);
+      gemm_wait<0>(Sm90{}, output);
       shared.v_pipeline.consumer_release(iteration);
       round_to<T>(probs, scores);
       if (raised) {
@@ -159,7 +160,7 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
       shared.q_pipeline.consumer_release(work_index);
     }
     issue_pv(iteration);
-    gemm_wait<0>(Arch{}, output);
+    gemm_wait<0>(Sm90{}, output);
     shared.v_pipeline.consumer_release(iteration);
 
     if (work.stream_k_fixup<Traits::kWarps>(params.problem, warp, output, softmax)) {
@@ -174,19 +175,19 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
 template <class Traits>
 __global__ void __launch_bounds__(Traits::kThreads, 1)
     video_attention(const __grid_constant__ Params params) {
-  static_assert(sizeof(SharedStorage<Traits>) <= Arch::kSharedLimit);
+  static_assert(sizeof(SharedStorage<Traits>) <= Sm90::kSharedLimit);
   auto& shared = shared_memory<SharedStorage<Traits>>();
   init_pipelines<Traits>(shared);
   pdl_wait();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    set_max_registers<Traits::kProducerRegisters, Traits::kLaunchRegisters>(Arch{});
+    set_max_registers<Traits::kProducerRegisters, Traits::kLaunchRegisters>(Sm90{});
     if (threadIdx.x == 0) {
       producer(params, shared);
     }
   } else {
-    set_max_registers<Traits::kConsumerRegisters, Traits::kLaunchRegisters>(Arch{});
+    set_max_registers<Traits::kConsumerRegisters, Traits::kLaunchRegisters>(Sm90{});
     consumer(params, shared, warp - kWarpgroupWarps);
   }
 }

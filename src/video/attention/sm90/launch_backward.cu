@@ -1,6 +1,7 @@
 #include "video/attention/launch.cuh"
 #include "video/attention/sm90/backward.cuh"
 #include "video/kernels.h"
+#include "video/plan.h"
 
 namespace longwave::video {
 namespace {
@@ -13,7 +14,7 @@ void launch_with(const VideoAttentionBackwardArgs& args, GpuCall& call) {
   constexpr int kStreamedQueries = 8192 / HeadDim;
   const Tiling tiling{BackwardTraits<T, HeadDim, Grad::kDQ, Keys>::kQueries, Keys,
                       call.device().multiprocessors};
-  launch_backward<T, HeadDim>(
+  launch_backward<Sm90, T, HeadDim>(
       args, tiling, call,
       [&]<Grad Wanted>(const Problem& problem, const Backward& backward, unsigned blocks) {
         constexpr bool kIsDQ = Wanted == Grad::kDQ;
@@ -40,7 +41,7 @@ void launch<Sm90>(const VideoAttentionBackwardArgs& args, GpuCall& call) {
   with_row_type(args.q, [&]<class T, int HeadDim> {
     if constexpr (HeadDim == 256) {
       launch_with<T, 256, 48>(args, call);
-    } else if (HeadDim == 64 || pads_no_more(args.frame_tokens, 128, 112)) {
+    } else if (HeadDim == 64 || sm90_dq_keys_d128(args.frame_tokens) == 128) {
       launch_with<T, HeadDim, 128>(args, call);
     } else {
       launch_with<T, 128, 112>(args, call);

@@ -1,6 +1,7 @@
 #include "video/attention/launch.cuh"
 #include "video/attention/sm90/forward.cuh"
 #include "video/kernels.h"
+#include "video/plan.h"
 
 namespace longwave::video {
 namespace {
@@ -36,7 +37,7 @@ void launch<Sm90>(const VideoAttentionArgs& args, GpuCall& call) {
       launch_with<ForwardTraits<T, 64, 128, 3, false>>(args, call);
     } else if constexpr (HeadDim == 256) {
       launch_with<ForwardTraits<T, 256, 80, 2, false>>(args, call);
-    } else if (pads_no_more(args.frame_tokens, 176, 128)) {
+    } else if (sm90_forward_keys_d128(args.frame_tokens) == 176) {
       launch_with<ForwardTraits<T, 128, 176, 2, false>>(args, call);
     } else {
       launch_with<ForwardTraits<T, 128, 128, 2, true>>(args, call);

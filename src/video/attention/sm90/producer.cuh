@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/views.h"
-#include "device/products.cuh"
+#include "device/sm90/pipeline.cuh"
 #include "device/sm90/tma.cuh"
 #include "runtime/tensor_map.h"
 #include "video/attention/work.cuh"
@@ -38,7 +38,7 @@ __device__ void init_pipelines(SharedStorage& shared) {
     shared.q_pipeline.init(1, Traits::kWarps * kWarpThreads);
     shared.k_pipeline.init(1, Traits::kWarps * kWarpThreads);
     shared.v_pipeline.init(1, Traits::kWarps * kWarpThreads);
-    fence_proxy_async(Arch{});
+    fence_proxy_async(Sm90{});
   }
   __syncthreads();
 }
