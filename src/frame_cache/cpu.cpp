@@ -46,7 +46,7 @@ void write_frames_on_cpu(const FrameWriteArgs& args) {
   }
 }
 
-/// Here an overwritten frame has been refused already.
+/// On the CPU, api.cpp has already rejected any overwritten frame, so the counts are only copied.
 void check_frames_on_cpu(const FrameCheckArgs& args) {
   const auto check = FrameCheck::of(args);
   for (std::int64_t b = 0; b < args.frame_table.shape[0]; ++b) {

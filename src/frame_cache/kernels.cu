@@ -1,6 +1,9 @@
-// Writing a chunk into a frame cache: one kernel copies the frames to their slots, and for an
-// append a second one then advances the counts and tables that the first has read. A third
-// compares the stamps that the first leaves with earlier ones.
+// The frame cache's kernels.
+//
+// copy_frames      copies a chunk's frames to their slots, and increments those slots' stamps.
+// advance_tables   updates the counts and tables after an append. It is a second launch because
+//                  every block of copy_frames reads the old count.
+// check_frames     compares the stamps with those that attention saved, to find overwritten frames.
 
 #include <cstdint>
 
@@ -20,7 +23,7 @@ constexpr int kThreads = 256;
 constexpr int kVectorsPerThread = 2;  // of the keys, and as many of the values
 constexpr int kVectorsPerBlock = kThreads * kVectorsPerThread;
 
-/// An element's place in a frame (S, NH, D).
+/// An element's coordinates in a frame (S, NH, D).
 struct Coord {
   std::int64_t token;
   std::int64_t head;
@@ -101,7 +104,7 @@ struct AdvanceParams {
   std::int64_t frames;
 };
 
-/// A block a request. A corrupt count stays so, and makes attention turn its request to NaN.
+/// One block per request. An invalid count becomes -1, for which attention returns NaN.
 __global__ void __launch_bounds__(kThreads) advance_tables(const AdvanceParams params) {
   const Window& window = params.window;
   const std::int64_t request = blockIdx.x;
@@ -119,7 +122,7 @@ __global__ void __launch_bounds__(kThreads) advance_tables(const AdvanceParams p
   }
 }
 
-/// A block a request.
+/// One block per request.
 __global__ void __launch_bounds__(kThreads) check_frames(const FrameCheck check) {
   const std::int64_t request = blockIdx.x;
   bool overwritten = false;

@@ -1,4 +1,5 @@
-// Finds the frames that were overwritten after attention read them, on either device.
+// Finds the frames that were overwritten after attention read them, on either device. A slot's
+// stamp counts the writes to it.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
 // Where a rolling cache keeps each frame. Frames are numbered from 0 as they are appended. The
-// first `sink` have a slot each, and the later ones go round the other slots, so the whole table
-// follows from the number of frames seen.
+// first `sink` keep a slot each, and the other slots are a circular buffer for the later ones, so
+// the whole table follows from the number of frames seen.
 #pragma once
 
 #include <algorithm>
@@ -48,7 +48,8 @@ struct Placement {
     return {{args.cache.k_cache.shape[1], args.cache.sink}, !args.start, args.start.value_or(0)};
   }
 
-  /// The slot for the chunk's frame `index`: one of the pool or kNoSlot, whatever `seen` is.
+  /// The slot for the chunk's frame `index`. Even for an invalid `seen`, it is inside the pool or
+  /// kNoSlot.
   [[nodiscard]] constexpr int slot(std::int64_t index, std::int64_t seen) const {
     if (!is_frame_count(seen)) {
       return kNoSlot;

@@ -8,7 +8,8 @@
 namespace longwave::video {
 namespace {
 
-/// Makes a cache (pools, NSLOT, S, NH, D). One pool for all requests, broadcast or not, stays one.
+/// Views a cache as (pools, NSLOT, S, NH, D). A pool that all requests share, by its rank or by a
+/// zero stride, gives pools = 1.
 template <class View>
 void as_pools(View& cache) {
   if (cache.rank == 4) {

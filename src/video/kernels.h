@@ -7,8 +7,8 @@ namespace longwave {
 class GpuCall;
 }
 
-// Tensors have aligned rows, and caches and their gradients are (pools, NSLOT, S, NH, D), with one
-// pool or one for each request.
+// The launchers, specialised in attention/sm80/ and attention/sm90/. Tensors have aligned rows.
+// Caches and their gradients are (pools, NSLOT, S, NH, D), with one pool or one for each request.
 namespace longwave::video {
 
 template <class Arch>

@@ -13,7 +13,7 @@
 namespace longwave::video {
 namespace {
 
-/// The pieces of every block, for requests of these lengths in key tiles.
+/// The work items of every block, for requests of these lengths in key tiles.
 struct Schedule {
   Schedule(std::vector<int> lengths, int output_tiles_per_request, int blocks) : items(blocks) {
     std::ranges::sort(lengths, std::greater{});
@@ -121,7 +121,7 @@ TEST(VideoSchedule, FullWavesAreNotSplit) {
 }
 
 TEST(VideoSchedule, StreamKBlocksReadFewKeyRangesAtATime) {
-  // 48 items are left for 132 blocks: three or four share each.
+  // Stream-K splits 48 output tiles between 132 blocks: three or four contribute to each.
   const Schedule schedule({200}, 132 + 48, 132);
   std::map<int, std::set<int>> tiles_at_time;
   for (const auto& of_block : schedule.items) {
@@ -132,8 +132,8 @@ TEST(VideoSchedule, StreamKBlocksReadFewKeyRangesAtATime) {
       }
     }
   }
-  for (const auto& [time, places] : tiles_at_time) {
-    ASSERT_LE(places.size(), 8) << "at time " << time;
+  for (const auto& [time, ranges] : tiles_at_time) {
+    ASSERT_LE(ranges.size(), 8) << "at time " << time;
   }
 }
 

@@ -15,8 +15,8 @@ struct PreprocessParams {
   Strided o, d_o, lse, d_lse;  ///< the last may be null
 };
 
-inline constexpr int kPreprocessLanes = 8;     ///< that share a query
-inline constexpr int kPreprocessQueries = 32;  ///< of a block
+inline constexpr int kPreprocessLanes = 8;     ///< per query
+inline constexpr int kPreprocessQueries = 32;  ///< per block
 
 /// The grid is (requests, heads, padded queries), flat.
 template <class Arch, class T>

@@ -15,7 +15,8 @@ struct Outputs {
   LogitScale scale;
 };
 
-/// Divides by the sums, and writes the task's 16 rows number `part` of the output and of lse.
+/// Normalises group `row_frag` of 16 rows by the softmax sums, and stores O and lse. A bad request
+/// gets NaN.
 template <class T, int Frags>
 __device__ void epilogue(const Problem& problem, const Outputs& outputs, const QueryWork& work,
                          int row_frag, Accumulator (&output)[Frags], const OnlineSoftmax& softmax) {

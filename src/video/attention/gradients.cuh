@@ -3,8 +3,9 @@
 //     dS = P * (dO V^T - delta)        delta = rowsum(dO * O) - d_lse
 //     dQ = scale dS K                  dK = scale dS^T Q                  dV = P^T dO
 //
-// A block holds some rows of (Q, dO) and streams (K, V), or the other way round and transposed.
-// Either way each result is summed in one place, in a fixed order.
+// A dQ block keeps rows of (Q, dO) resident and streams (K, V) through its mainloop. A dK/dV block
+// keeps rows of (K, V), streams (Q, dO), and works on the transposes of P and dS. Either way each
+// gradient is summed in a fixed order, without atomics.
 #pragma once
 
 #include "device/gemm.cuh"
@@ -12,9 +13,10 @@
 
 namespace longwave::video {
 
-/// The gradients that a block finds.
+/// The gradients that a kernel computes.
 enum class Grad : std::uint8_t { kDQ, kDK, kDV, kDKDV };
 
+/// What the backward preprocess computes for each query.
 struct RowStats {
   float lse;  ///< in base 2; infinite for padding, and NaN for a bad request
   float delta;
@@ -24,12 +26,12 @@ inline constexpr int kStatsPadding = 128;
 
 struct Backward {
   RowStats* stats;  ///< (B, NH, padded_queries)
-  /// For fp16: the largest finite element of d_o and d_lse, by which dS is brought into range.
+  /// For fp16: the largest finite magnitude in d_o and d_lse, which sets the scale of dS.
   unsigned* largest_gradient;
   MutableTokens results[2];  ///< dQ; or dK and dV, of which one may be null
   int padded_queries;
   int table_width;
-  int slots;  ///< of a pool; 0 for the gradients of the new chunk
+  int slots;  ///< per pool; 0 for the gradients of the new chunk
   bool one_pool;
   float scale;
 
@@ -38,8 +40,9 @@ struct Backward {
   }
 };
 
-/// A block's keys, and the tiles of queries that have read them: all of a request for the new
-/// chunk, and for a slot those of each entry of the table that names it.
+/// The work of a dK/dV block: its key tile, and the query tiles that attended to it. For the new
+/// chunk these are the request's queries. For a slot they are a request's queries once for each
+/// entry of its frame table that names the slot.
 class KeyWork {
  public:
   bool cached;
@@ -59,7 +62,7 @@ class KeyWork {
     request_ = cached ? origin.outer : origin.batch;
   }
 
-  /// Comes before `next`.
+  /// The number of mainloop iterations. Call it before the first `next`.
   [[nodiscard]] __device__ int count_tiles(int tile_queries) const {
     int readers = cached ? 0 : 1;
     for (KeyWork copy = *this; cached && copy.find_reader();) {
@@ -68,7 +71,7 @@ class KeyWork {
     return readers * ceil_div(problem_.queries, tile_queries);
   }
 
-  /// The next tile of queries, and the bias with which they saw the keys.
+  /// The next query tile, and the bias that the forward pass gave these keys for it.
   __device__ TileOrigin next(int tile_queries, float& bias) {
     if (cached && token_ == 0) {
       find_reader();
@@ -83,7 +86,7 @@ class KeyWork {
   __device__ bool find_reader() {
     for (const int end = backward_.one_pool ? problem_.schedule.batch : origin.outer + 1;
          request_ < end; ++request_, frame_ = -1) {
-      // A bad request brings its NaN to every slot that it names.
+      // A bad request's whole table counts, so that every slot it names gets NaN gradients.
       const int frames = problem_.schedule.frames[request_];
       while (++frame_ < (frames < 0 ? backward_.table_width : frames)) {
         if (*problem_.table.at<int>(request_, frame_) == origin.batch) {
@@ -101,8 +104,8 @@ class KeyWork {
   int token_ = 0;
 };
 
-/// A warpgroup's 64 rows. `C` has the element type T, kJob, kHeadDim, and kStreamed, the rows of a
-/// streamed tile.
+/// The accumulators, mainloop arithmetic and epilogue of a warpgroup's 64 resident rows. `Traits`
+/// has Arch, the element type T, kGrad, kHeadDim, and kStreamed, the rows of a streamed tile.
 template <class Traits>
 class Gradients {
  public:
@@ -119,7 +122,7 @@ class Gradients {
     }
   }
 
-  /// With the rows of Q and K, and then with those of dO and V.
+  /// These two issue the GEMMs S = Q K^T and dP = dO V^T, or their transposes, in this order.
   __device__ void issue_qk(const ResidentTile& resident, const StreamedTile& streamed) {
     gemm_abt<Acc::kZeroInit>(Arch{}, scores_, resident, streamed);
   }
@@ -129,7 +132,7 @@ class Gradients {
     }
   }
 
-  /// For rows that are queries. Returns when V has been read.
+  /// For dQ: turns S into P and dP into dS. Waits for both GEMMs, so V may be released on return.
   __device__ void softmax_grad(const RowStats (&rows)[2], const KeyTileInfo& tile) {
     const RowValues offset{tile.bias - rows[0].lse + kLog2ProbScale,
                            tile.bias - rows[1].lse + kLog2ProbScale};
@@ -140,7 +143,7 @@ class Gradients {
     differentiate([&](int /*frag*/) { return RowValues{rows[0].delta, rows[1].delta}; });
   }
 
-  /// For rows that are keys.
+  /// For dK and dV: the same on the transposes, where each column is a query.
   __device__ void softmax_grad_transposed(const RowStats* columns, float bias) {
     const auto load = [&](int frag, auto pick) {
       const auto* pairs = reinterpret_cast<const float4*>(columns + kFrag * frag + column_of(0));
@@ -157,7 +160,8 @@ class Gradients {
     }
   }
 
-  /// With the tiles that went to `start_scores` and `start_d_weights`. Returns when they are read.
+  /// dQ += dS K; or dK += dS^T Q and dV += P^T dO. `first` and `second` are the streamed tiles of
+  /// `issue_qk` and `issue_dov`. Waits for the GEMMs, so both may be released on return.
   __device__ void accumulate(const StreamedTile& first, const StreamedTile& second) {
     Fragment probs[kFrags];
     Fragment d_scores[kFrags];
@@ -177,6 +181,7 @@ class Gradients {
     }
   }
 
+  /// For dQ. With equal references, the stream-K merge is a plain sum of the partial results.
   template <int Warps>
   __device__ void epilogue(const Problem& problem, const QueryWork& work, int warp) {
     OnlineSoftmax no_rescaling;
@@ -195,7 +200,7 @@ class Gradients {
 
  private:
   static constexpr int kFrags = Traits::kStreamed / kFrag;
-  /// Weights are too large by 2^kBoost, which keeps those of many keys normal in fp16.
+  /// P is scaled by 2^kLog2ProbScale, so that it stays a normal fp16 number over many keys.
   static constexpr int kLog2ProbScale = kIsFloat16<T> ? 8 : 0;
 
   template <class Offsets>
@@ -237,9 +242,9 @@ class Gradients {
   }
 
   const Backward& backward_;
-  float ds_scale_ = 1;           ///< with 2^kBoost, what dS is too large by
-  Accumulator scores_[kFrags];   ///< then P
-  Accumulator d_probs_[kFrags];  ///< then dS
+  float ds_scale_ = 1;           ///< dS is scaled by this, and by the scale of P
+  Accumulator scores_[kFrags];   ///< S, then P
+  Accumulator d_probs_[kFrags];  ///< dP, then dS
   Accumulator acc_dq_or_dk_[Traits::kHeadDim / kFrag] = {};
   Accumulator acc_dv_[Traits::kHeadDim / kFrag] = {};
 };

@@ -1,4 +1,4 @@
-// What both back ends do on the host, and the small kernel that starts a backward pass.
+// Host code that the launchers of both architectures share.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@
 
 namespace longwave::video {
 
-/// Launches the planning.
+/// Queues the scheduling kernel, and allocates the stream-K partial results.
 template <int HeadDim, class Args>
 Problem make_problem(const Args& args, const Tiling& tiling, GpuCall& call) {
   const History history{args.frame_table, args.cache_frames, args.k_cache.shape[1],
@@ -37,8 +37,9 @@ inline Outputs outputs_of(const VideoAttentionArgs& args) {
           {std::max(std::abs(scale), FLT_MIN), scale < 0}};
 }
 
-/// The whole backward pass. `launch.operator()<Job>(problem, backward, blocks)` starts a back end's
-/// kernel, whose blocks hold `tiling.queries` queries or as many keys.
+/// Queues the backward pass: the preprocess, dQ, and dK and dV of the chunk and of the caches.
+/// `launch.operator()<Grad>(problem, backward, blocks)` queues the architecture's kernel, in which
+/// a block keeps `tiling.queries` queries, or as many keys, resident.
 template <class Arch, class T, int HeadDim, class Launch>
 void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tiling, GpuCall& call,
                      Launch launch) {
@@ -61,7 +62,7 @@ void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tilin
     backward.results[1] = MutableTokens(d_v);
     const auto blocks =
         static_cast<unsigned>(frames * problem.heads * ceil_div(tokens, tiling.queries));
-    // The registers hold two results of up to 128 columns.
+    // Two accumulators fit in registers only up to 128 columns.
     if constexpr (HeadDim <= 128) {
       launch.template operator()<Grad::kDKDV>(problem, backward, blocks);
     } else {

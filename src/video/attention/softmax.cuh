@@ -7,13 +7,14 @@
 
 namespace longwave::video {
 
-/// What the softmax must know of a tile of keys.
+/// What the softmax needs to know about a key tile.
 struct alignas(8) KeyTileInfo {
-  int keys;    ///< that exist; the rest of the tile is padding
-  float bias;  ///< of their logits, in base 2
+  int keys;    ///< valid keys; the rest of the tile is padding
+  float bias;  ///< added to their logits, in base 2
 };
 
-/// A scale in base 2, split so that the largest product always has the largest logit.
+/// The softmax scale in base 2. Its sign is applied to the scores first, so that the largest score
+/// always gives the largest logit.
 struct LogitScale {
   float magnitude;  ///< never zero, which would turn a mask's -inf into NaN
   bool negative;
@@ -33,16 +34,17 @@ __device__ inline void mask_columns(Accumulator (&frags)[Frags], int keys, float
   }
 }
 
-/// Weights are 2^(logit - reference). The reference need not be the row's maximum: it is raised
-/// only when a weight would pass 2^kHeadroom, so most tiles need no shuffle and no rescaling.
+/// Online softmax with lazy rescaling. P = 2^(logit - reference), where the reference stands in for
+/// the running row maximum. It is raised only when an element of P would pass 2^kHeadroom, so most
+/// tiles need no shuffle and no rescaling of the accumulator.
 class OnlineSoftmax {
  public:
   RowValues reference{-FLT_MAX, -FLT_MAX};
-  /// Of this lane's weights; the row's sum is spread over four lanes.
+  /// This lane's part of the row sums of P. A row is spread over four lanes.
   RowValues sum{0, 0};
 
-  /// Turns products q . k into weights. Returns whether the reference rose, in which case all that
-  /// was summed with earlier weights must be scaled by `correction`.
+  /// Turns the scores Q K^T into P, in place. Returns whether the reference rose, in which case the
+  /// caller must scale its output accumulator by `correction`.
   template <int Frags>
   __device__ bool exponentiate(Accumulator (&scores)[Frags], const KeyTileInfo& tile,
                                const LogitScale& scale, RowValues& correction) {
@@ -66,7 +68,7 @@ class OnlineSoftmax {
         correction.x[row] = fast_exp2(reference.x[row] - higher);
         reference.x[row] = higher;
         sum.x[row] *= correction.x[row];
-        // A huge bias swallows the logit in rounding; its weights must still be finite.
+        // With a huge bias, logit + bias rounds to the bias. The bound keeps P finite then.
         offset.x[row] = fminf(tile.bias - higher, kHeadroom - logit);
       }
     }

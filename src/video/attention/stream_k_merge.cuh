@@ -1,4 +1,5 @@
-// Merging the pieces of an item whose keys several blocks share.
+// The stream-K merge (fixup): combines the partial results of an output tile whose keys the tile
+// scheduler has split between blocks.
 #pragma once
 
 #include "device/global.cuh"
@@ -7,18 +8,20 @@
 
 namespace longwave::video {
 
-/// One warp's result over some of the keys, not yet divided by its sum.
+/// The partial result of 16 queries over some of the keys: the online softmax's reference and sum,
+/// and the output accumulator, not yet normalised.
 template <int Frags>
 struct PartialResult {
   StoredQuad statistics;
   StoredAccumulator output[Frags];
 };
 
-/// Parks this warp's piece. The warp that parks an item's last piece gets true, and the whole item
-/// in `output` and `softmax`. Nobody waits, and pieces are summed in the order of their blocks,
-/// whichever came last.
+/// Stores this warp's partial result. The warp that stores an output tile's last one merges them
+/// all into `output` and `softmax`, and gets true. No block waits for another. The merge goes in
+/// block order, whichever block finished last, so the result is deterministic.
 ///
-/// `partials` and `counters` start at this warp's entry, and have `Warps` entries a slot or block.
+/// An output tile has `RowFrags` groups of 16 rows. `partials` and `counters` point at this group's
+/// first entry, and have that stride.
 template <int RowFrags, int Frags>
 __device__ inline bool stream_k_merge(Accumulator (&output)[Frags], OnlineSoftmax& softmax,
                                       const WorkItem& item, PartialResult<Frags>* partials,

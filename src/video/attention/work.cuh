@@ -1,4 +1,5 @@
-// What a block that holds queries does, on either back end: its tasks, and the keys they meet.
+// Work items of the forward and dQ kernels on either architecture: where their queries and key
+// tiles are, and their stream-K fixup.
 #pragma once
 
 #include <numbers>
@@ -43,7 +44,7 @@ struct Problem {
   int heads;
   int head_dim;
 
-  /// In base 2.
+  /// A cached frame's bias, in base 2.
   [[nodiscard]] __device__ float bias_of(int request, int frame) const {
     return bias.data == nullptr ? 0
                                 : *bias.at<float>(request, frame) * std::numbers::log2e_v<float>;
@@ -57,7 +58,7 @@ struct KeyLocation {
   KeyTileInfo tile;
 };
 
-/// A piece, with the place of its item.
+/// A work item, with the coordinates of its output tile.
 struct QueryWork {
   WorkItem item;
   int request;
@@ -76,7 +77,7 @@ struct QueryWork {
     return {.batch = request, .token = first_query + skipped, .head = head};
   }
 
-  /// Of the piece's tile number `step`.
+  /// The key tile of mainloop iteration `step`, looked up in the frame table.
   [[nodiscard]] __device__ KeyLocation keys(const Problem& problem, int step, int tile_keys) const {
     const int tile = item.key_tile(step);
     const int per_frame = problem.schedule.tiles_per_frame;
@@ -91,8 +92,9 @@ struct QueryWork {
             {problem.frame_tokens - token, problem.bias_of(request, frame)}};
   }
 
-  /// Joins the 16 rows number `part` of `Parts` to those of the item's other pieces. True if they
-  /// are now whole, and for the caller to write.
+  /// If the output tile is split, runs the stream-K merge on group `row_frag` of its `RowFrags`
+  /// groups of 16 rows. Returns whether these rows are finished, and so the caller runs the
+  /// epilogue.
   template <int RowFrags, int Frags>
   __device__ bool stream_k_fixup(const Problem& problem, int row_frag, Accumulator (&acc)[Frags],
                                  OnlineSoftmax& softmax) const {

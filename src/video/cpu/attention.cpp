@@ -23,7 +23,7 @@ BasicTensorView<Void> pool_of(const BasicTensorView<Void>& cache, std::int64_t b
   return cache.rank == 4 ? cache : at(cache, b);
 }
 
-/// Of one head of a tensor (T, NH, D), to or from the rows from `first` on.
+/// These two copy one head of a tensor (T, NH, D) to or from the rows of a matrix from `first` on.
 void load_tokens(const TensorView& tokens, std::int64_t head, Matrix& rows, std::int64_t first) {
   for (std::int64_t t = 0; t < tokens.shape[0]; ++t) {
     load_row(at(tokens, t, head), rows[first + t]);
@@ -55,7 +55,7 @@ struct Visible {
     biases.insert(biases.end(), args.q.shape[1], 0);
   }
 
-  /// Their keys or their values, a row a token.
+  /// The keys or the values of the visible tokens, one row per token.
   [[nodiscard]] Matrix gather(const TensorView& cache, const TensorView& chunk, std::int64_t b,
                               std::int64_t head) const {
     const TensorView pool = pool_of(cache, b);
@@ -175,7 +175,7 @@ class PoolGradient {
   Matrix sums_;
 };
 
-/// For the requests from `first` to before `end`, which are all that use one pool.
+/// The backward pass of requests [first, end), which are all the users of one pool.
 void differentiate_pool(const VideoAttentionBackwardArgs& args, std::int64_t first,
                         std::int64_t end) {
   for (std::int64_t head = 0; head < args.q.shape[2]; ++head) {

@@ -21,7 +21,8 @@ struct Params {
   int slots;
 };
 
-/// The request's count, or -1 if it or a slot that it covers is out of range. One warp's work.
+/// The request's frame count, or -1 if it or a slot that it covers is out of range. Called by a
+/// whole warp.
 __device__ int checked_frames(const Params& params, int request) {
   const int count = *params.counts.at<int>(request);
   bool bad = count < 0 || count > params.table_width;
@@ -32,6 +33,7 @@ __device__ int checked_frames(const Params& params, int request) {
   return __any_sync(kAllLanes, bad) ? -1 : count;
 }
 
+/// One block. With PDL, the Hopper forward kernel runs its prologue meanwhile.
 __global__ void __launch_bounds__(kThreads) build_schedule(const Params params) {
   pdl_launch_dependents();
   const Schedule& schedule = params.schedule;

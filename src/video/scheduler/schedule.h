@@ -10,7 +10,7 @@ class GpuCall;
 
 namespace longwave::video {
 
-/// A schedule in device memory, with the sizes that it rests on.
+/// The tile scheduler's input. `make_schedule` fills the arrays, which are in device memory.
 struct Schedule {
   int batch;
   int query_tiles;
@@ -21,10 +21,10 @@ struct Schedule {
   Request* requests;
   Partition* partition;
   SplitPoint* splits;
-  /// Zeros, for counting the finished pieces of the item that each block leaves unfinished: one for
-  /// each 16 queries.
+  /// The stream-K merge's counts of stored partial results, zeroed: one for each 16 queries of the
+  /// split output tile that each block begins.
   int* counters;
-  unsigned* spare_zero;
+  unsigned* spare_zero;  ///< zeroed here for Backward::largest_gradient, which saves a memset
 
   [[nodiscard]] constexpr Workload workload() const {
     return {{requests, static_cast<std::size_t>(batch)}, output_tiles_per_request};
@@ -38,7 +38,8 @@ struct History {
   std::int64_t frame_tokens;
 };
 
-/// Launches the kernel that checks counts and slots, and schedules the work that they ask for.
+/// Queues the kernel that checks the frame counts and slots and builds the schedule. The host never
+/// reads the counts, so a captured graph stays balanced as the cache fills.
 Schedule make_schedule(const TensorView& q, const History& history, const Tiling& tiling,
                        GpuCall& call);
 

@@ -1,10 +1,14 @@
-// Which block attends which queries to which keys.
+// The persistent tile scheduler: data-parallel waves, then a stream-K split of the remainder.
 //
-// An item is one tile of queries of one head; it has to meet all its request's key tiles. Requests
-// are ordered longest first, and their items are dealt to the blocks in whole waves, so that the
-// blocks of a head read the same keys at the same time. Dealing stops before any block would pass
-// the mean load. The remaining items are laid end to end and cut so that every block reaches it.
-// A block thus has at most two pieces that are not whole items: its first and its last cut one.
+// An output tile is one tile of queries of one head. Its mainloop runs over all the key tiles of
+// its request, and load is counted in key tiles. Requests are ordered longest first.
+//
+// Data-parallel   Whole output tiles go to the blocks round-robin, so that the blocks of a head
+//                 read the same keys at the same time. The waves stop before any block would
+//                 reach the mean load.
+// Stream-K        The remaining output tiles are laid end to end, and split along the keys so that
+//                 every block reaches the mean. Only a block's first and last stream-K work items
+//                 can be partial. video/attention/stream_k_merge.cuh merges their results.
 #pragma once
 
 #include <algorithm>
@@ -16,28 +20,29 @@ namespace longwave::video {
 struct Request {
   int index;      ///< in the batch
   int frames;     ///< cached ones; negative if the count or a slot is bad
-  int key_tiles;  ///< of keys, the new chunk's included
+  int key_tiles;  ///< including those of the new chunk
 };
 
-/// A place in the line of items: `tile` key tiles into `item`.
+/// A boundary between two blocks' stream-K ranges: `key_tile` key tiles into `output_tile`.
 struct SplitPoint {
   int output_tile;
   int key_tile;
 };
 
+/// How the output tiles divide into data-parallel waves and a stream-K remainder.
 struct Partition {
   int blocks;               ///< that get work
-  int data_parallel_tiles;  ///< that are dealt in waves
+  int data_parallel_tiles;  ///< the first output tiles; the others are stream-K
 };
 
-/// A piece shorter than this costs more to start and merge than it saves.
+/// With fewer key tiles, a block's prologue and merge cost more than the split saves.
 inline constexpr int kMinKeyTilesPerBlock = 4;
-/// What cutting items adds to a block's time, in key tiles.
+/// What the stream-K split and merge add to a block's time, in key tiles.
 inline constexpr int kSplitCost = 3;
 
 class Workload {
  public:
-  /// `requests` are in order of falling `tiles`.
+  /// `requests` are sorted by `key_tiles`, descending.
   constexpr Workload(std::span<const Request> requests, int output_tiles_per_request)
       : requests_(requests), output_tiles_per_request_(output_tiles_per_request) {}
 
@@ -53,7 +58,7 @@ class Workload {
     const auto blocks = static_cast<int>(
         std::clamp<std::int64_t>(total / kMinKeyTilesPerBlock, 1, available_blocks));
     const std::int64_t mean = total / blocks;
-    // The first block of a wave gets its longest item, so it is always the busiest.
+    // The first block of a wave gets its longest output tile, so it is always the busiest.
     if (const Partition unsplit{available_blocks, output_tiles()};
         data_parallel_load(unsplit, 1) <= mean + kSplitCost) {
       return unsplit;
@@ -72,7 +77,7 @@ class Workload {
     return {blocks, waves * blocks};
   }
 
-  /// Where the share of `block` in the remaining items starts, and that of the one before it ends.
+  /// The stream-K split: where the range of `block` starts, and that of the block before it ends.
   [[nodiscard]] constexpr SplitPoint stream_k_split(const Partition& partition, int block) const {
     if (partition.data_parallel_tiles == output_tiles() || block >= partition.blocks) {
       return {output_tiles(), 0};
@@ -97,7 +102,7 @@ class Workload {
     return key_tiles * output_tiles_per_request_;
   }
 
-  /// How many items of request `r` the first `blocks` blocks are dealt.
+  /// How many data-parallel output tiles of request `r` go to the first `blocks` blocks.
   [[nodiscard]] constexpr int data_parallel_count(int r, const Partition& partition,
                                                   int blocks) const {
     const auto before = [&](int output_tile) {
@@ -121,13 +126,13 @@ class Workload {
   int output_tiles_per_request_;
 };
 
-/// The part of an item that one block computes.
+/// The range of an output tile's key tiles that one block computes.
 struct WorkItem {
   int output_tile = 0;
   int first_key_tile = 0;
   int key_tiles = 0;  ///< 0 when the block has nothing left
-  int rotation = 0;   ///< the walk starts this far in, and wraps around
-  /// The blocks that share the item; the same for a whole one.
+  int rotation = 0;   ///< the mainloop starts this far into the range, and wraps around
+  /// The blocks that contribute to the output tile. Equal unless stream-K has split it.
   int first_block = 0;
   int last_block = 0;
 
@@ -136,12 +141,15 @@ struct WorkItem {
   }
 };
 
-/// Where `block` parks its result for an item that `first_block` begins.
+/// Where `block` stores its partial result for the output tile whose first contributor is
+/// `first_block`. Each block has two entries: for a tile that it continues, and for one that it
+/// begins.
 constexpr int partial_index(int block, int first_block) {
   return 2 * block + (block == first_block ? 1 : 0);
 }
 
-/// The pieces of one block, in order. `cuts` has an entry for each block and one more.
+/// Yields one block's work items: the data-parallel ones, then its stream-K range. `splits` has an
+/// entry for each block and one more.
 class TileScheduler {
  public:
   constexpr TileScheduler(const Workload& workload, const Partition& partition,
@@ -169,9 +177,11 @@ class TileScheduler {
     const int begin = output_tile == start.output_tile ? start.key_tile : 0;
     const int end = output_tile == stop.output_tile ? stop.key_tile : length;
 
-    // Softmax takes keys in any order, so choose the one that keeps blocks in step for L2. The
-    // piece that opens a block takes an item's first keys and the one that closes a block its
-    // last; any other is rotated to be at the key that the clock says.
+    // Softmax takes keys in any order, so choose the order in which blocks share them in L2: n
+    // steps into the stream-K phase, a block should be near key tile n. Ranges are therefore
+    // mirrored, so that a block's first work item has an output tile's first keys and its last has
+    // the last keys. Any work item but such a last one is rotated by the steps that the block has
+    // done so far.
     WorkItem item{output_tile, length - end, end - begin, 0, block_, block_};
     if (begin > 0 || end == length) {
       item.rotation =

@@ -1,8 +1,8 @@
-// The gradients of video attention on mma.sync. The equations are in video/attention/gradients.cuh.
+// The backward pass on mma.sync. The equations are in video/attention/gradients.cuh.
 //
-// Roles      Four warps of 16 rows, which all help to load.
-// Shared     The two tensors of the own rows, and two stages of the streamed ones: at most 99 KB.
-// Barriers   The whole block meets at each tile.
+// Roles      Four warps of 16 resident rows, which all load and compute.
+// Shared     The two resident tensors, and two stages of the streamed ones: at most 99 KB.
+// Barriers   One __syncthreads per mainloop iteration.
 #pragma once
 
 #include "device/sm80/gemm.cuh"

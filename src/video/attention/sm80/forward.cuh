@@ -1,12 +1,13 @@
 // Video attention on mma.sync:  O = softmax(scale Q K^T + bias) V,  K and V read through a table.
 //
-// Blocks are persistent, and take their pieces from the plan (video/scheduler/tile_scheduler.h).
+// A persistent kernel. Its work items come from the stream-K tile scheduler
+// (video/scheduler/tile_scheduler.h).
 //
-// Roles      Four warps of 32 queries, so that each fragment of K or V serves two products; of 16
-//            at D = 256. Two blocks share a multiprocessor where they fit, and cover each other's
-//            softmax.
-// Shared     The queries, and two stages of keys and values: at most 98 KB.
-// Barriers   The whole block meets at each tile.
+// Roles      Four warps, which all load and compute. Each takes 32 queries, so that a fragment of K
+//            or V serves two MMAs; 16 at D = 256. Two blocks share an SM where they fit, so that
+//            one's GEMMs overlap the other's softmax.
+// Shared     Q, and two stages of K and V: at most 98 KB.
+// Barriers   One __syncthreads per mainloop iteration.
 #pragma once
 
 #include "device/sm80/gemm.cuh"
@@ -27,7 +28,7 @@ struct ForwardTraits {
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kKeys = 8192 / HeadDim;
-  static constexpr int kRowFragsPerWarp = HeadDim == 256 ? 1 : 2;  ///< of 16 queries
+  static constexpr int kRowFragsPerWarp = HeadDim == 256 ? 1 : 2;  ///< 16 queries each
   static constexpr int kRowFrags = kRowFragsPerWarp * kWarpgroupWarps;
   static constexpr int kQueries = kRowFrags * kFrag;
 };
@@ -39,7 +40,8 @@ struct SharedStorage {
   PersistentLoop work;
 };
 
-/// sums[part] += left(part, i) times the blocks right(i, j), over `Steps` values of i
+/// acc[r][j] += left(r, i) right(16 i, 16 j), summed over i < Steps. Each B fragment is loaded once
+/// for all the row fragments r.
 template <class T, int Steps, int RowFrags, int Frags, class Left, class Right>
 __device__ __forceinline__ void warp_gemm(Accumulator (&acc)[RowFrags][Frags], Left left,
                                           Right right) {

@@ -1,4 +1,5 @@
-// How the portable kernels load: all four warps copy, one tile ahead of the one that they use.
+// The two-stage cp.async pipeline of the mma.sync kernels. There is no producer warp: all four
+// warps copy, one tile ahead of the one that they compute on.
 #pragma once
 
 #include "device/cp_async.cuh"
@@ -6,7 +7,7 @@
 
 namespace longwave::video::sm80 {
 
-/// `rows` of the tile exist.
+/// Starts to copy a tile that has `rows` valid rows. The rest is zero-filled.
 template <class T, int Rows, int Columns>
 __device__ void load(Tile<T, Rows, Columns>& tile, const Tokens& from, const TileOrigin& origin,
                      int rows, const Problem& problem) {
@@ -14,7 +15,7 @@ __device__ void load(Tile<T, Rows, Columns>& tile, const Tokens& from, const Til
                               static_cast<int>(threadIdx.x));
 }
 
-/// Keys, or values.
+/// The tensors of K, or of V.
 struct KeyTensors {
   Tokens chunk;
   Tokens cache;
@@ -26,10 +27,11 @@ struct KeyTensors {
 template <class T, int Rows, int HeadDim>
 class Stages {
  public:
-  Tile<T, Rows, HeadDim> k[2], v[2];  ///< or Q and dO, for a block that holds keys
+  Tile<T, Rows, HeadDim> k[2], v[2];  ///< Q and dO in the dK/dV kernel
   KeyTileInfo key_info[2];
 
-  /// For the steps of a task in order, with a meeting of the block between them.
+  /// Starts to copy K and V for iteration `step`. Call it for consecutive steps from 0, with a
+  /// __syncthreads between them.
   template <class Params>
   __device__ void load_keys(const Params& params, const QueryWork& work, int step, int stage) {
     if (step % kLookAhead == 0) {
@@ -49,7 +51,8 @@ class Stages {
   }
 
  private:
-  /// Finding a tile costs a third as much as using it, so each lane of one warp finds another.
+  /// A lookup in the frame table costs a third as much as computing on the tile, so one warp does
+  /// 32 lookups at a time, one per lane.
   static constexpr int kLookAhead = kWarpThreads;
 
   struct alignas(16) Source {
@@ -74,8 +77,8 @@ class Stages {
   Source sources_[kLookAhead];
 };
 
-/// The tasks of a block that holds queries. They stay in shared memory, because the products need
-/// every register.
+/// The loop over a persistent block's work items. The tile scheduler's state is in shared memory,
+/// because the GEMMs need every register.
 class PersistentLoop {
  public:
   template <class Run>
@@ -100,8 +103,9 @@ class PersistentLoop {
   QueryWork work_;
 };
 
-/// Calls `start(step, slot)` and later `use(slot)` for each step. Copies started before this have
-/// arrived at the first use, and on return no warp reads shared memory any more.
+/// Calls `prefetch(step, stage)` for each step, and `compute(stage)` one iteration later. Copies
+/// started before the call have arrived by the first `compute`. On return no warp is still reading
+/// shared memory.
 template <class Prefetch, class Compute>
 __device__ __forceinline__ void pipelined_mainloop(int steps, Prefetch prefetch, Compute compute) {
 #pragma unroll 1

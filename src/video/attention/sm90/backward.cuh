@@ -1,12 +1,15 @@
-// The gradients of video attention on Hopper. The equations are in video/attention/gradients.cuh.
+// The backward pass on Hopper. The equations are in video/attention/gradients.cuh.
 //
-// Blocks that hold queries are persistent and follow a plan, as in the forward pass. A block that
-// holds keys takes one tile of them.
+// The dQ kernel is persistent, with the forward pass's stream-K tile scheduler. The dK/dV kernel
+// has one block per key tile.
 //
-// Roles      One thread loads. Two warpgroups take 64 rows each; while one is at its exponentials,
-//            the other has the tensor cores.
-// Shared     The two tensors of the own rows, and up to eight streamed tiles, in at most 227 KB.
-// Barriers   The three rings of the forward pass, named as a block that holds queries sees them.
+// Roles      The producer, one thread, issues TMA. Two consumer warpgroups take 64 resident rows
+//            each. One has the tensor cores while the other is in its exponentials, without
+//            ping-pong barriers.
+// Shared     The two resident tensors, and up to eight streamed tiles, in at most 227 KB.
+// Barriers   The forward pass's three pipelines, named for dQ: q_pipeline carries Q and dO,
+//            k_pipeline K, and v_pipeline V. For dK/dV they carry K and V, Q with its RowStats,
+//            and dO.
 #pragma once
 
 #include "device/sm90/gemm.cuh"
@@ -43,7 +46,7 @@ struct BackwardTraits {
 
 template <class Traits>
 struct BackwardSharedStorage {
-  /// The first streamed tensor is needed for longer, and gets the odd tile.
+  /// The first streamed tensor is in use for longer, so an odd tile goes to its pipeline.
   static constexpr int kKeyStages = (Traits::kStreamedTiles + 1) / 2;
   static constexpr int kValueStages = Traits::kStreamedTiles / 2;
 
@@ -100,7 +103,8 @@ __device__ void producer_dkdv(const BackwardParams& params, BackwardSharedStorag
   }
 }
 
-/// `rows` are the factors of the warp's own rows, if those are queries.
+/// One iteration of a consumer's mainloop. `rows` are the statistics of the lane's two queries, and
+/// are used only for dQ.
 template <class Traits>
 __device__ __forceinline__ void mainloop_step(Gradients<Traits>& gradients,
                                               BackwardSharedStorage<Traits>& shared, int group,
@@ -120,7 +124,7 @@ __device__ __forceinline__ void mainloop_step(Gradients<Traits>& gradients,
     gradients.softmax_grad_transposed(shared.stats[stage], tile.bias);
     gradients.accumulate(shared.k[stage], second);
     shared.v_pipeline.consumer_release(iteration);
-    fence_proxy_async(Sm90{});  // the factors were read by ordinary loads
+    fence_proxy_async(Sm90{});  // TMA will overwrite `stats`, which ordinary loads have read
   }
   shared.k_pipeline.consumer_release(iteration);
 }

@@ -1,15 +1,17 @@
 // Video attention on Hopper:  O = softmax(scale Q K^T + bias) V,  K and V read through a table.
 //
-// Blocks are persistent, and take their pieces from the plan (video/scheduler/tile_scheduler.h).
+// A warp-specialised persistent kernel. Its work items come from the stream-K tile scheduler
+// (video/scheduler/tile_scheduler.h).
 //
-// Roles      One thread loads: it walks the pieces and the frame table, and starts TMA.
-//            Two or three warpgroups attend, 64 queries each. They know nothing of frames.
-// Overlap    A warpgroup starts Q K^T of a tile together with P V of the one before, and does the
-//            softmax while the latter runs. Warpgroups take turns at starting products, so that one
-//            has the tensor cores while the others are at their softmax.
-// Shared     The queries, and two to four stages of keys and of values, in at most 227 KB.
-// Barriers   Three rings: queries, keys, values. The loader fills them; each attending warp drains.
-//            A Task travels with the queries and a KeyTile with the keys.
+// Roles      The producer, one thread, runs the scheduler, reads the frame table and issues TMA.
+//            Two or three consumer warpgroups take 64 queries each. They know nothing of frames.
+// Overlap    In the mainloop a consumer issues Q K^T of a tile together with P V of the one before,
+//            and does the online softmax while the latter runs. The consumers ping-pong, so that
+//            one has the tensor cores while the others are in their softmax.
+// Shared     Q, and two to four stages of K and of V, in at most 227 KB.
+// Barriers   Three pipelines, for Q, K and V: TMA completes a stage, and every consumer thread
+//            releases it. A QueryWork comes with Q, and a KeyTileInfo with each stage of K.
+//            One named barrier per consumer orders the ping-pong.
 #pragma once
 
 #include "device/sm90/gemm.cuh"
@@ -55,7 +57,7 @@ struct SharedStorage {
   typename Traits::KeyValueTile k[Traits::kStages];
   typename Traits::KeyValueTile v[Traits::kStages];
   KeyTileInfo key_info[Traits::kStages];
-  QueryWork work[2];  ///< a task is still in use when the next one's queries arrive
+  QueryWork work[2];  ///< the epilogue still reads one while the next one's Q arrives
   Pipeline<1> q_pipeline;
   Pipeline<Traits::kStages> k_pipeline;
   Pipeline<Traits::kStages> v_pipeline;
@@ -72,7 +74,9 @@ __device__ void producer(const Params& params, SharedStorage<Traits>& shared) {
       });
 }
 
-/// The right to start products, handed round the attending warpgroups.
+/// Ping-pong scheduling: the consumer warpgroups issue their GEMMs in round-robin order. Each waits
+/// on its named barrier before it issues them, and then signals the next one's. Warpgroup 0 goes
+/// first.
 template <class Traits>
 class PingPong {
  public:
@@ -133,6 +137,7 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
       gemm_ab<Acc::kAdd>(Sm90{}, output, probs, shared.v[shared.v_pipeline.stage(n)]);
     };
 
+    // Prologue: the first key tile has no P V to overlap with.
     issue_qk(iteration);
     ping_pong.signal_next();
     gemm_wait<0>(Sm90{}, scores);
@@ -140,6 +145,7 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
     softmax.exponentiate(scores, key_tile, params.outputs.scale, correction);
     round_to<T>(probs, scores);
 
+    // Mainloop: Q K^T and the softmax of the next key tile overlap P V of this one.
 #pragma unroll 1
     for (const unsigned last = iteration + tiles - 1; iteration != last; ++iteration) {
       issue_qk(iteration + 1);
@@ -156,6 +162,7 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
       }
     }
 
+    // The last P V, then the stream-K fixup and the epilogue.
     if constexpr (!Traits::kQueriesInRegisters) {
       shared.q_pipeline.consumer_release(work_index);
     }
@@ -168,7 +175,7 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
     }
   }
   if (group == 0) {
-    ping_pong.wait();  // so that no barrier is left half full
+    ping_pong.wait();  // takes the last signal, so that no named barrier is pending at exit
   }
 }
 

@@ -1,4 +1,4 @@
-// How both passes load keys and values on Hopper.
+// The producer on Hopper: TMA loads through the frame table, for the forward and backward kernels.
 #pragma once
 
 #include "common/views.h"
@@ -9,12 +9,12 @@
 
 namespace longwave::video::sm90 {
 
-/// No kernel reads an empty tensor, and a map cannot describe one.
+/// A tensor map cannot have a zero extent. An empty tensor is never read, so it gets a null map.
 inline CUtensorMap map_of(const TensorView& view, int tile_tokens) {
   return is_empty(view) ? CUtensorMap{} : make_tile_map(view, tile_tokens);
 }
 
-/// Keys, or values.
+/// The tensor maps of K, or of V.
 struct KeyMaps {
   CUtensorMap chunk;
   CUtensorMap cache;
@@ -43,8 +43,10 @@ __device__ void init_pipelines(SharedStorage& shared) {
   __syncthreads();
 }
 
-/// The loading thread of a block that holds queries. `shared` has two tasks, the rings `queries`,
-/// `keys` and `values`, and the slots `k`, `key_tiles` and `v` of the last two.
+/// The producer's mainloop in the forward and dQ kernels, run by one thread. For each work item of
+/// the tile scheduler it loads the queries and then each tile of K and V. An empty work item tells
+/// the consumers to exit. `shared` has `work[2]`, the three pipelines, and the stages `k`,
+/// `key_info` and `v`.
 template <class Traits, class Params, class SharedStorage, class LoadQueries>
 __device__ void producer_mainloop(const Params& params, SharedStorage& shared, int tile_keys,
                                   LoadQueries load_queries) {
