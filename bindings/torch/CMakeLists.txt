@@ -8,7 +8,7 @@ target_compile_definitions(longwave_torch PRIVATE TORCH_TARGET_VERSION=0x020a000
 target_include_directories(longwave_torch SYSTEM PRIVATE ${torch_dir}/include)
 target_link_directories(longwave_torch PRIVATE ${torch_dir}/lib)
 target_link_libraries(longwave_torch PRIVATE longwave::longwave c10 torch torch_cpu)
-# No symbol comes from libtorch.so itself, but in a CUDA build of PyTorch it pulls in the library with
+# No symbol comes from libtorch.so itself, but in a CUDA build of PyTorch it loads the library with
 # the stream function. The static CUDA runtime is not exported, so it cannot clash with PyTorch's.
 target_link_options(longwave_torch PRIVATE LINKER:--no-as-needed LINKER:--exclude-libs,ALL)
 

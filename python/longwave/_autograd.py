@@ -1,4 +1,4 @@
-"""Makes a request for a gradient that an operator lacks fail, instead of dropping it."""
+"""Autograd helpers. A gradient that an operator lacks raises, and is never dropped."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils.module_tracker import ModuleTracker
+
+_tracker = ModuleTracker()  # never entered, so it installs no hooks
 
 
 def call_forward_only(name: str, operator: Callable[..., Any], *args: Any) -> Any:
@@ -17,7 +20,7 @@ def call_forward_only(name: str, operator: Callable[..., Any], *args: Any) -> An
 
 
 def missing_gradient(name: str, grad: Tensor, like: Tensor) -> Tensor:
-    """Stands for the gradient of `like` in a backward pass, and raises when that pass runs."""
+    """A placeholder for the gradient of `like`. It can be traced, and raises when it is run."""
     missing: Tensor = _missing_gradient(name, [grad])
     return missing.expand(like.shape)
 
@@ -37,8 +40,14 @@ def is_differentiated(args: tuple[Any, ...]) -> bool:
     return False
 
 
+def is_in_backward_pass() -> bool:
+    """True in a backward pass, and so when activation checkpointing recomputes a call."""
+    in_backward: bool = _tracker.is_bw
+    return in_backward
+
+
 def without_repeats(*args: Any) -> tuple[Any, ...]:
-    """The arguments for a Function, with a view in the place of each repeat of a tensor.
+    """The arguments for a Function, with each repeated tensor replaced by a view of it.
 
     A traced Function keeps only one of the gradients of a tensor that it is given twice.
     """

@@ -10,12 +10,13 @@ from torch.autograd.graph import increment_version
 from longwave._autocast import autocast
 from longwave._autograd import is_differentiated
 from longwave._library import load_operator, register_fake
-from longwave._snapshot import ChangeLog, Snapshot
+from longwave._recomputation import RecomputationCheck
+from longwave._snapshot import Snapshot
 from longwave._video import causal_video_cache_attention
 
 _write_frames = load_operator("write_frames")
 
-# Acts while autograd traces a graph, and leaves nothing in it.
+# A composite operator: it raises the versions while AOTAutograd traces, and adds no graph node.
 torch.library.define("longwave::increment_versions", "(Tensor[] tensors) -> ()")
 torch.library.impl("longwave::increment_versions", "CompositeImplicitAutograd", increment_version)
 
@@ -69,7 +70,7 @@ class FrameCache:
         self.cache_frames = torch.empty(batch, dtype=torch.int32, device=device)
         self.frames_seen = torch.zeros(batch, dtype=torch.int64, device=device)
         self._stamps = torch.zeros(batch, capacity, dtype=torch.int64, device=device)
-        self._changes = ChangeLog(self._stamps)
+        self._recomputation = RecomputationCheck(self._stamps)
         self._derive_tables()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -81,10 +82,10 @@ class FrameCache:
         For activation checkpointing, see `snapshot`.
         """
         if torch.compiler.is_compiling():
-            # Even a call without gradients of its own may be recomputed for those of later ones.
+            # A checkpoint may recompute even a call whose inputs require no gradient.
             training = torch.is_grad_enabled()
         else:
-            self._changes.before_reading(self._stamps)
+            self._recomputation.before_read(self._stamps)
             training = is_differentiated((q, k, v, self.k_cache, self.v_cache))
         if training:
             return self.snapshot().attend(q, k, v, **options)
@@ -125,7 +126,7 @@ class FrameCache:
     def reset(self, requests: Iterable[int] | Tensor | None = None) -> None:
         """Empties all requests, or those given as indices or as a (B,) mask of bool."""
         chosen = self._mask(requests)
-        self._changes.before_change(self._stamps)
+        self._recomputation.before_change(self._stamps)
         self.frames_seen.masked_fill_(chosen, 0)
         self.cache_frames.masked_fill_(chosen, 0)
 
@@ -141,7 +142,7 @@ class FrameCache:
             expected, got = _describe(value), _describe(state.get(name))
             if got != expected:
                 raise ValueError(f"state[{name!r}]: expected {expected}, got {got}")
-        self._changes.before_change(self._stamps)
+        self._recomputation.before_change(self._stamps)
         self._stamps.add_(1)
         for name, x in self._saved_tensors().items():
             x.copy_(state[name].detach())
@@ -155,10 +156,10 @@ class FrameCache:
         return {"k_cache": self.k_cache, "v_cache": self.v_cache, "frames_seen": self.frames_seen}
 
     def _write(self, tensors: list[Tensor], k: Tensor, v: Tensor, start: int | None) -> None:
-        self._changes.before_change(self._stamps)
+        self._recomputation.before_change(self._stamps)
         chunk = autocast(k.detach(), v.detach())
         _write_frames(*tensors[:-1], self.sink, *chunk, start, tensors[-1])
-        # So that a backward pass which saved the tensors themselves refuses their new contents.
+        # The operator raises no versions itself. Autograd needs them to detect stale saved tensors.
         if torch.compiler.is_compiling():
             torch.ops.longwave.increment_versions(tensors)
         else:
@@ -175,7 +176,7 @@ class FrameCache:
             raise ValueError(f"{name}: expected an index in [0, {self.batch}), got {request}")
 
     def _mask(self, requests: Iterable[int] | Tensor | None) -> Tensor:
-        """Without indexing by a tensor, where a bad index would be fatal on a GPU."""
+        """A (B,) mask. It compares indices: indexing by a bad one would assert on a GPU."""
         device = self.frames_seen.device
         if isinstance(requests, Tensor) and requests.dtype == torch.bool:
             if requests.shape != (self.batch,):

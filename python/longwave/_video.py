@@ -1,6 +1,5 @@
 """Video attention: a new chunk of frames attends to a pool of cached frames and to itself."""
 
-from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
@@ -14,6 +13,7 @@ from longwave._autograd import (
     without_repeats,
 )
 from longwave._library import load_operator, register_fake
+from longwave._versions import VersionCheck, without_storage
 
 _attention = load_operator("causal_video_cache_attention")
 _snapshot_attention = load_operator("video_snapshot_attention")
@@ -98,14 +98,19 @@ def causal_video_cache_attention(
     elif torch.compiler.is_compiling():
         result = torch.ops.longwave.video_training_attention(*frames, *rest)
     else:
-        verify = _watch(
-            k_cache=k_cache,
-            v_cache=v_cache,
-            frame_table=frame_table,
-            cache_frames=cache_frames,
-            frame_bias=frame_bias,
+        history = {
+            "k_cache": k_cache,
+            "v_cache": v_cache,
+            "frame_table": frame_table,
+            "cache_frames": cache_frames,
+            "frame_bias": frame_bias,
+        }
+        check_versions = VersionCheck(
+            {name: without_storage(x) for name, x in history.items()},
+            "since the forward pass of longwave.causal_video_cache_attention, whose gradients "
+            "depend on it",
         )
-        result = _record(*frames, *rest, verify=verify)
+        result = _attend_with_autograd(*frames, *rest, check_versions=check_versions)
     outputs: tuple[Tensor, Tensor] = result
     return outputs if return_lse else outputs[0]
 
@@ -115,7 +120,7 @@ def attend_to_snapshot(
     pools: tuple[Tensor, Tensor],
     tables: tuple[Tensor, Tensor, Tensor],
     current_stamps: Tensor,
-    verify: Callable[[], None] | None,
+    check_versions: VersionCheck | None,
     /,
     scale: float | None = None,
     *,
@@ -124,64 +129,47 @@ def attend_to_snapshot(
 ) -> Any:
     """Attention through `tables`, earlier copies of a FrameCache's table, counts and stamps.
 
-    Both passes compare the stamps. The backward one first calls `verify`, which may refuse it.
+    Both passes compare the stamps. The backward pass first calls `check_versions`.
     """
     frames = (*autocast(*chunk), *pools)
     frame_table, cache_frames, stamps = tables
     rest = (frame_table, cache_frames, pools[0].shape[2], scale, return_lse, frame_bias)
     if is_differentiated((*frames, frame_bias)):
-        result = _record(
-            *without_repeats(*frames), *rest, stamps=(stamps, current_stamps), verify=verify
+        result = _attend_with_autograd(
+            *without_repeats(*frames),
+            *rest,
+            stamps=(stamps, current_stamps),
+            check_versions=check_versions,
         )
     else:
         result = _snapshot_attention(*frames, *rest, stamps, current_stamps)
     return result if return_lse else result[0]
 
 
-def _watch(**tensors: Tensor | None) -> Callable[[], None]:
-    """A check that the tensors have not changed in place since this call.
-
-    Autograd leaves its own out under hooks on saved tensors, such as those of checkpointing.
-    """
-    watched = []
-    for name, x in tensors.items():
-        if isinstance(x, Tensor) and not x.is_inference():
-            alias = x.detach()
-            alias.data = alias.new_empty(0)  # keeps the version counter, but not the memory
-            watched.append((name, alias, x._version))
-
-    def verify() -> None:
-        for name, alias, version in watched:
-            if alias._version != version:
-                raise RuntimeError(
-                    f"{name} has been modified by an inplace operation since the forward pass of "
-                    "longwave.causal_video_cache_attention, whose gradients depend on it"
-                )
-
-    return verify
-
-
-def _record(
+def _attend_with_autograd(
     *args: Any,
     stamps: tuple[Tensor | None, Tensor | None] = (None, None),
-    verify: Callable[[], None] | None = None,
+    check_versions: VersionCheck | None = None,
 ) -> Any:
-    return _Attention.apply(*args, *stamps, verify)  # type: ignore[no-untyped-call, unused-ignore]
+    return _Attention.apply(*args, *stamps, check_versions)  # type: ignore[no-untyped-call, unused-ignore]
 
 
-# A Function that Dynamo traces misses changes of its saved tensors later in the same graph. Behind
-# an operator it is left to autograd, which refuses them.
+# An autograd.Function that Dynamo traces misses later writes to its saved tensors in the same
+# graph. Inside a composite operator the Function is run by autograd, which detects them.
 torch.library.define(
     "longwave::video_training_attention",
     str(torch.ops.longwave.causal_video_cache_attention.default._schema).partition("attention")[2],
 )
-torch.library.impl("longwave::video_training_attention", "CompositeImplicitAutograd", _record)
+torch.library.impl(
+    "longwave::video_training_attention", "CompositeImplicitAutograd", _attend_with_autograd
+)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor | None]:
-        *tensors, frame_tokens, scale, return_lse, frame_bias, stamps, current_stamps, verify = args
+        *call, stamps, current_stamps, check_versions = args
+        *tensors, frame_tokens, scale, return_lse, frame_bias = call
         chunk, history = tensors[:3], tensors[3:]
         arguments = (*tensors, frame_tokens, scale, True, frame_bias)
         if stamps is None:
@@ -191,21 +179,21 @@ class _Attention(torch.autograd.Function):
         else:
             o, lse = _snapshot_attention(*arguments, stamps, current_stamps)
             ctx.save_for_backward(o, lse, frame_bias, *chunk)
-            # The stamps guard these, slot by slot. A version counter would refuse any append.
+            # Not saved: autograd would refuse any append. The stamps check these slot by slot.
             ctx.history = history
-        ctx.stamps, ctx.verify = (stamps, current_stamps), verify
+        ctx.stamps, ctx.check_versions = (stamps, current_stamps), check_versions
         ctx.frame_tokens, ctx.scale = frame_tokens, scale
-        ctx.wanted = [x is not None and x.requires_grad for x in (*history[:2], frame_bias)]
+        ctx.needs_gradient = [x is not None and x.requires_grad for x in (*history[:2], frame_bias)]
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
         return o, lse if return_lse else None
 
     @staticmethod
     def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.verify is not None:
-            ctx.verify()
+        if ctx.check_versions is not None:
+            ctx.check_versions()
         o, lse, frame_bias, *tensors = ctx.saved_tensors
-        *caches_wanted, bias_wanted = ctx.wanted
+        *caches_wanted, bias_wanted = ctx.needs_gradient
         if d_o is None:
             d_o = o.new_zeros(o.shape[-1]).expand_as(o)
         d_bias = None

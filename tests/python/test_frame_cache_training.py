@@ -181,6 +181,17 @@ def test_checkpointing_an_unchanged_cache(wrap, step):
 
 
 @each("wrap", CHECKPOINTS)
+def test_checkpointing_a_cache_that_changes_between_training_steps(wrap, step):
+    attend = wrap(step.cache.attend)
+    for _ in range(2):
+        step.want = step.exact_gradients()
+        step.assert_right(attend(*step.chunk))
+        with torch.no_grad():
+            step.cache.attend(*step.chunk)
+        step.append(2)
+
+
+@each("wrap", CHECKPOINTS)
 @pytest.mark.parametrize(
     "append",
     [lambda step: step.append(1), lambda step: compiled(step.cache.append)(step.d_o, step.d_o)],

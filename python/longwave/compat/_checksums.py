@@ -1,4 +1,4 @@
-"""What keeps the gradients of `flat_cache_attention` right while its caches move on.
+"""Detects writes to the tokens that the backward pass of `flat_cache_attention` needs.
 
 The caller writes these caches, so they have no stamps, and their version counters would refuse
 every write. The backward pass compares checksums of the tokens that the forward pass read.
@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longwave._autograd import call_forward_only, without_repeats
+from longwave._autograd import call_forward_only, is_in_backward_pass, without_repeats
 from longwave._library import load_operator
-from longwave._snapshot import is_recomputing
 
 _attention = load_operator("causal_video_cache_attention")
 _backward = load_operator("video_backward")
 
-# Makes attention turn its request to NaN.
+# A frame count out of range, for which the GPU kernels return NaN.
 BAD_COUNT = -1
 
 
@@ -57,14 +56,15 @@ class _Attention(torch.autograd.Function):
         batch, _, frame_tokens, _ = sums.shape
         history = *as_pools(caches, frame_tokens), table.expand(batch, -1), count.expand(batch)
         o, lse = _attention(q, k, v, *history, frame_tokens, None, True, None)
-        # A non-reentrant checkpoint computes these again. The attributes keep their first values.
+        # A non-reentrant checkpoint recomputes saved tensors, but not attributes of `ctx`. So the
+        # backward pass compares the recomputed table with the checksums of the forward pass.
         ctx.save_for_backward(q, k, v, table, count, o, lse)
         ctx.sums, ctx.wanted = sums, [x.requires_grad for x in caches]
         if torch.compiler.is_compiling():
-            # The caches themselves: a compiler would check the version of a view.
+            # Not detached: the compiler would save that view, and check its version.
             ctx.caches, ctx.is_recomputed = caches, False
         else:
-            ctx.caches, ctx.is_recomputed = [x.detach() for x in caches], is_recomputing()
+            ctx.caches, ctx.is_recomputed = [x.detach() for x in caches], is_in_backward_pass()
         return o
 
     @staticmethod
@@ -77,7 +77,7 @@ class _Attention(torch.autograd.Function):
         return *(x if is_wanted else None for x, is_wanted in wanted), None, None, None
 
 
-# One operator, so that no compiler can move the check away from the pass that it guards.
+# One opaque operator, so that the compiler cannot move the check into the forward pass.
 @torch.library.custom_op("longwave::flat_cache_backward", mutates_args=())
 def _checked_backward(
     q: Tensor,

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import is_differentiated
-from longwave._snapshot import is_recomputing
+from longwave._autograd import is_differentiated, is_in_backward_pass
 from longwave._video import causal_video_cache_attention
 from longwave.compat._checksums import (
     BAD_COUNT,
@@ -63,7 +62,7 @@ def flat_cache_attention(
     request = k_pool, v_pool, end_tensor, end, tokens, window, sink, training
     if torch.compiler.is_compiling():
         table, count, sums = _locate_in_a_graph(*request)
-    elif not training and is_recomputing():
+    elif not training and is_in_backward_pass():
         raise recomputation_error("none of its inputs requires a gradient")
     else:
         table, count, sums = _locate(*request)
@@ -75,7 +74,7 @@ def flat_cache_attention(
 
 
 def _check_shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor, frame_tokens: int) -> None:
-    """What finding the frames relies on. Attention checks the rest."""
+    """Checks what `_locate` relies on. The core checks the rest."""
     if frame_tokens < 1:
         raise ValueError(f"frame_tokens: expected 1 or more, got {frame_tokens}")
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
@@ -156,7 +155,8 @@ def _locate(
     return table, count, checksums(k_pool, v_pool, table, count) if training else table.new_empty(0)
 
 
-# An operator: it reads a CPU tensor's value, and a compiler must leave the checksums as they are.
+# An opaque operator: it reads a CPU tensor's value, and the compiler must neither defer the
+# checksums nor change their order of summation.
 @torch.library.custom_op("longwave::locate_flat_frames", mutates_args=())
 def _locate_in_a_graph(
     k_pool: Tensor,
@@ -168,7 +168,7 @@ def _locate_in_a_graph(
     sink: int,
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if is_recomputing():
+    if is_in_backward_pass():
         raise recomputation_error("it is compiled")
     return _locate(k_pool, v_pool, end_tensor, end, tokens, window, sink, training)
 
