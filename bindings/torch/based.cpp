@@ -27,19 +27,19 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> based(
                  .initial_state = input_view("initial_state", initial_state),
                  .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
   const auto& shape = args.v.shape;
-  const Tensor o = dense_like(v);
+  const Tensor o = new_like(v);
   args.o = output_view("o", o);
   OptionalTensor final_state;
   if (output_final_state) {
     const std::int64_t sequences =
         cu_seqlens ? std::max<std::int64_t>(args.cu_seqlens->shape[0] - 1, 0) : shape[0];
     final_state =
-        floats_beside(v, {sequences, shape[2], based_state_rows(args.q.shape[3]), shape[3] + 1});
+        new_float32(v, {sequences, shape[2], based_state_rows(args.q.shape[3]), shape[3] + 1});
     args.final_state = output_view("final_state", *final_state);
   }
   OptionalTensor denominators;
   if (output_denominators) {
-    denominators = floats_beside(v, {shape[0], shape[1], shape[2]});
+    denominators = new_float32(v, {shape[0], shape[1], shape[2]});
     args.denominators = output_view("denominators", *denominators);
   }
   run_in_torch(args, o);
@@ -52,9 +52,9 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor> based_backward(
     const OptionalTensor& denominators, const OptionalTensor& initial_state,
     const OptionalTensor& cu_seqlens, std::optional<double> scale, const Tensor& d_o,
     const OptionalTensor& d_final_state, bool output_d_initial_state) {
-  const Tensor d_q = dense_like(q);
-  const Tensor d_k = dense_like(k);
-  const Tensor d_v = dense_like(v);
+  const Tensor d_q = new_like(q);
+  const Tensor d_k = new_like(k);
+  const Tensor d_v = new_like(v);
   BasedBackwardArgs args{.q = input_view("q", q),
                          .k = input_view("k", k),
                          .v = input_view("v", v),
@@ -70,7 +70,7 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor> based_backward(
                          .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
   OptionalTensor d_initial_state;
   if (initial_state && output_d_initial_state) {
-    d_initial_state = dense_like(*initial_state);
+    d_initial_state = new_like(*initial_state);
     args.d_initial_state = output_view("d_initial_state", *d_initial_state);
   }
   run_in_torch(args, d_q);
@@ -87,10 +87,15 @@ Tensor based_step(const Tensor& q, const Tensor& k, const Tensor& v, std::option
                      .use_norm = use_norm,
                      .state = output_view("state", state),
                      .state_indices = input_view("state_indices", state_indices)};
-  Tensor o = dense_like(v);
+  Tensor o = new_like(v);
   args.o = output_view("o", o);
   run_in_torch(args, o);
   return o;
+}
+
+/// Returns the largest K and V of a call without a state.
+std::tuple<std::int64_t, std::int64_t> based_limits() {
+  return {kBasedMaxKeyDim, kBasedMaxValueDim};
 }
 
 template <class Library>
@@ -114,9 +119,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
   library.def(
       "based_step(Tensor q, Tensor k, Tensor v, float? scale, bool use_norm, Tensor(a!) state,"
       " Tensor? state_indices) -> Tensor");
+  library.def("based_limits() -> (int, int)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(longwave, CPU, library) { implement(library); }
 STABLE_TORCH_LIBRARY_IMPL(longwave, CUDA, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(longwave, CompositeExplicitAutograd, library) {
+  library.impl("based_limits", boxed<based_limits>);
+}
 
 }  // namespace longwave::binding

@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <tuple>
@@ -17,13 +18,25 @@ CombaRead read_order(bool before_decay) {
   return before_decay ? CombaRead::kBeforeDecay : CombaRead::kAfterDecay;
 }
 
-std::tuple<Tensor, std::optional<Tensor>> comba(const Tensor& q, const Tensor& k, const Tensor& v,
-                                                const std::optional<Tensor>& p, const Tensor& beta,
-                                                const Tensor& g, std::optional<double> scale,
-                                                bool before_decay, bool l2norm,
-                                                const std::optional<Tensor>& initial_state,
-                                                bool output_final_state,
-                                                const std::optional<Tensor>& cu_seqlens) {
+/// (N, HV, K, V). With `v_first` it has the strides of a transposed contiguous (N, HV, V, K).
+Tensor new_states(const Tensor& tensor, std::int64_t sequences, std::int64_t heads,
+                  std::int64_t key_dim, std::int64_t value_dim, bool v_first) {
+  const std::array sizes{sequences, heads, key_dim, value_dim};
+  if (!v_first) {
+    return new_float32(tensor, sizes);
+  }
+  const std::int64_t head_stride = key_dim * value_dim;
+  return new_float32(tensor, sizes, {heads * head_stride, head_stride, 1, key_dim});
+}
+
+/// Returns o, and on request the final state.
+std::tuple<Tensor, OptionalTensor> comba(const Tensor& q, const Tensor& k, const Tensor& v,
+                                         const OptionalTensor& p, const Tensor& beta,
+                                         const Tensor& g, std::optional<double> scale,
+                                         bool before_decay, bool l2norm,
+                                         const OptionalTensor& initial_state,
+                                         bool output_final_state, const OptionalTensor& cu_seqlens,
+                                         bool final_state_v_first) {
   CombaArgs args{.q = input_view("q", q),
                  .k = input_view("k", k),
                  .v = input_view("v", v),
@@ -36,13 +49,14 @@ std::tuple<Tensor, std::optional<Tensor>> comba(const Tensor& q, const Tensor& k
                  .l2norm = l2norm,
                  .initial_state = input_view("initial_state", initial_state),
                  .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
-  const Tensor o = dense_like(v);
+  const Tensor o = new_like(v);
   args.o = output_view("o", o);
-  std::optional<Tensor> final_state;
+  OptionalTensor final_state;
   if (output_final_state) {
     const std::int64_t sequences =
         cu_seqlens ? std::max<std::int64_t>(args.cu_seqlens->shape[0] - 1, 0) : args.v.shape[0];
-    final_state = floats_beside(v, {sequences, args.v.shape[2], args.k.shape[3], args.v.shape[3]});
+    final_state = new_states(v, sequences, args.v.shape[2], args.k.shape[3], args.v.shape[3],
+                             final_state_v_first);
     args.final_state = output_view("final_state", *final_state);
   }
   run_in_torch(args, o);
@@ -55,11 +69,11 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, Tensor, Tensor, OptionalTenso
     const Tensor& g, std::optional<double> scale, bool before_decay, bool l2norm,
     const OptionalTensor& initial_state, const OptionalTensor& cu_seqlens, const Tensor& d_o,
     const OptionalTensor& d_final_state, bool output_d_initial_state) {
-  const Tensor d_q = dense_like(q);
-  const Tensor d_k = dense_like(k);
-  const Tensor d_v = dense_like(v);
-  const Tensor d_beta = dense_like(beta);
-  const Tensor d_g = dense_like(g);
+  const Tensor d_q = new_like(q);
+  const Tensor d_k = new_like(k);
+  const Tensor d_v = new_like(v);
+  const Tensor d_beta = new_like(beta);
+  const Tensor d_g = new_like(g);
   CombaBackwardArgs args{.q = input_view("q", q),
                          .k = input_view("k", k),
                          .v = input_view("v", v),
@@ -80,22 +94,22 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, Tensor, Tensor, OptionalTenso
                          .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
   OptionalTensor d_p;
   if (p) {
-    d_p = dense_like(*p);
+    d_p = new_like(*p);
     args.d_p = output_view("d_p", *d_p);
   }
   OptionalTensor d_initial_state;
   if (initial_state && output_d_initial_state) {
-    d_initial_state = dense_like(*initial_state);
+    d_initial_state = new_like(*initial_state);
     args.d_initial_state = output_view("d_initial_state", *d_initial_state);
   }
   run_in_torch(args, d_q);
   return {d_q, d_k, d_v, d_p, d_beta, d_g, d_initial_state};
 }
 
-Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& p,
+Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& p,
                   const Tensor& beta, const Tensor& g, std::optional<double> scale,
                   bool before_decay, bool l2norm, const Tensor& state,
-                  const std::optional<Tensor>& state_indices) {
+                  const OptionalTensor& state_indices) {
   CombaStepArgs args{.q = input_view("q", q),
                      .k = input_view("k", k),
                      .v = input_view("v", v),
@@ -108,10 +122,15 @@ Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const std::
                      .l2norm = l2norm,
                      .state = output_view("state", state),
                      .state_indices = input_view("state_indices", state_indices)};
-  Tensor o = dense_like(v);
+  Tensor o = new_like(v);
   args.o = output_view("o", o);
   run_in_torch(args, o);
   return o;
+}
+
+/// Returns the largest K and V.
+std::tuple<std::int64_t, std::int64_t> comba_limits() {
+  return {kCombaMaxKeyDim, kCombaMaxValueDim};
 }
 
 template <class Library>
@@ -127,7 +146,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
   library.def(
       "comba(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
       " bool before_decay, bool l2norm, Tensor? initial_state, bool output_final_state,"
-      " Tensor? cu_seqlens) -> (Tensor, Tensor?)");
+      " Tensor? cu_seqlens, bool final_state_v_first=False) -> (Tensor, Tensor?)");
   library.def(
       "comba_backward(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
       " bool before_decay, bool l2norm, Tensor? initial_state, Tensor? cu_seqlens, Tensor d_o,"
@@ -136,9 +155,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
   library.def(
       "comba_step(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
       " bool before_decay, bool l2norm, Tensor(a!) state, Tensor? state_indices) -> Tensor");
+  library.def("comba_limits() -> (int, int)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(longwave, CPU, library) { implement(library); }
 STABLE_TORCH_LIBRARY_IMPL(longwave, CUDA, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(longwave, CompositeExplicitAutograd, library) {
+  library.impl("comba_limits", boxed<comba_limits>);
+}
 
 }  // namespace longwave::binding

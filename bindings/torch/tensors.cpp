@@ -26,9 +26,9 @@ std::int32_t dtype_code(const Tensor& tensor) {
 }
 
 /// Not `stable::new_empty`, whose boxed call takes as long as a launch.
-Tensor allocate(const Tensor& beside, Sizes sizes, std::int32_t dtype) {
+Tensor new_empty(const Tensor& tensor, Sizes sizes, std::int32_t dtype) {
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_aten_new_empty(beside.get(), sizes.data(), std::ssize(sizes),
+  TORCH_ERROR_CODE_CHECK(aoti_torch_aten_new_empty(tensor.get(), sizes.data(), std::ssize(sizes),
                                                    &dtype, nullptr, nullptr, 0, nullptr, &handle));
   return Tensor(handle);
 }
@@ -83,14 +83,28 @@ MutableTensorView output_view(std::string_view name, const Tensor& tensor) {
   return describe(name, tensor, tensor.mutable_data_ptr());
 }
 
-Tensor dense_like(const Tensor& model) { return allocate(model, model.sizes(), dtype_code(model)); }
-
-Tensor floats_beside(const Tensor& tensor, Sizes sizes) {
-  return allocate(tensor, sizes, aoti_torch_dtype_float32());
+Tensor new_like(const Tensor& tensor) {
+  return new_empty(tensor, tensor.sizes(), dtype_code(tensor));
 }
 
-Tensor workspace_beside(const Tensor& tensor, std::size_t bytes) {
-  return allocate(tensor, {static_cast<std::int64_t>(bytes)}, aoti_torch_dtype_uint8());
+Tensor new_float32(const Tensor& tensor, Sizes sizes) {
+  return new_empty(tensor, sizes, aoti_torch_dtype_float32());
+}
+
+Tensor new_float32(const Tensor& tensor, Sizes sizes, Sizes strides) {
+  std::int32_t device_type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
+                                                  aoti_torch_dtype_float32(), device_type,
+                                                  tensor.get_device_index(), &handle));
+  return Tensor(handle);
+}
+
+void* TorchAllocator::allocate(std::size_t bytes) {
+  workspaces_.push_back(
+      new_empty(tensor_, {static_cast<std::int64_t>(bytes)}, aoti_torch_dtype_uint8()));
+  return workspaces_.back().mutable_data_ptr();
 }
 
 CUstream_st* current_stream_of(const Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "longwave/context.h"
 #include "longwave/tensor.h"
@@ -15,30 +16,37 @@ using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-/// `name` goes into the message if the core has no way to describe the tensor.
+/// These throw std::invalid_argument, with `name`, for a dtype or rank that a view cannot hold.
 TensorView input_view(std::string_view name, const Tensor& tensor);
 std::optional<TensorView> input_view(std::string_view name, const std::optional<Tensor>& tensor);
 MutableTensorView output_view(std::string_view name, const Tensor& tensor);
 
-/// Uninitialised and dense, whatever the strides of `model`.
-Tensor dense_like(const Tensor& model);
-Tensor floats_beside(const Tensor& tensor, Sizes sizes);
-Tensor workspace_beside(const Tensor& tensor, std::size_t bytes);
+/// Uninitialised and contiguous, whatever the strides of `tensor`.
+Tensor new_like(const Tensor& tensor);
+/// Uninitialised, fp32, and on the device of `tensor`.
+Tensor new_float32(const Tensor& tensor, Sizes sizes);
+Tensor new_float32(const Tensor& tensor, Sizes sizes, Sizes strides);
 CUstream_st* current_stream_of(const Tensor& tensor);
 
-/// Runs an operator on PyTorch's current stream, with a workspace from PyTorch's allocator.
+/// Takes workspaces from PyTorch's caching allocator, on the device of `tensor`.
+///
+/// They are freed with this object, while the kernels may still run. That is safe: the caching
+/// allocator reuses a block only for later work on the same stream.
+class TorchAllocator final : public WorkspaceAllocator {
+ public:
+  explicit TorchAllocator(const Tensor& tensor) : tensor_(tensor) {}
+  void* allocate(std::size_t bytes) override;
+
+ private:
+  const Tensor& tensor_;
+  std::vector<Tensor> workspaces_;
+};
+
+/// Runs an operator on the device of `output` and PyTorch's current stream.
 template <class Args>
 void run_in_torch(const Args& args, const Tensor& output) {
-  const std::size_t bytes = workspace_bytes(args);
-  Context context{.workspace_bytes = bytes, .stream = current_stream_of(output)};
-  if (bytes == 0) {
-    run(args, context);
-    return;
-  }
-  // Freed on return: the allocator hands it out again only to later work on the same stream.
-  const Tensor workspace = workspace_beside(output, bytes);
-  context.workspace = workspace.mutable_data_ptr();
-  run(args, context);
+  TorchAllocator allocator(output);
+  run(args, Context{.stream = current_stream_of(output), .allocator = &allocator});
 }
 
 }  // namespace longwave::binding

@@ -13,11 +13,11 @@
 namespace longwave::binding {
 namespace {
 
-std::tuple<Tensor, std::optional<Tensor>> causal_video_cache_attention(
+std::tuple<Tensor, OptionalTensor> causal_video_cache_attention(
     const Tensor& q, const Tensor& k_new, const Tensor& v_new, const Tensor& k_cache,
     const Tensor& v_cache, const Tensor& frame_table, const Tensor& cache_frames,
     std::int64_t frame_tokens, std::optional<double> scale, bool return_lse,
-    const std::optional<Tensor>& frame_bias) {
+    const OptionalTensor& frame_bias) {
   VideoAttentionArgs args{.q = input_view("q", q),
                           .k_new = input_view("k_new", k_new),
                           .v_new = input_view("v_new", v_new),
@@ -29,21 +29,22 @@ std::tuple<Tensor, std::optional<Tensor>> causal_video_cache_attention(
                           .o = {},
                           .scale = scale,
                           .frame_bias = input_view("frame_bias", frame_bias)};
-  const Tensor o = dense_like(q);
+  const Tensor o = new_like(q);
   args.o = output_view("o", o);
-  std::optional<Tensor> lse;
+  OptionalTensor lse;
   if (return_lse) {
-    lse = floats_beside(q, {args.q.shape[0], args.q.shape[2], args.q.shape[1]});
+    lse = new_float32(q, {args.q.shape[0], args.q.shape[2], args.q.shape[1]});
     args.lse = output_view("lse", *lse);
   }
   run_in_torch(args, o);
   return {o, lse};
 }
 
-/// Runs within the operator that reads the frames, so that no compiler can move the two apart.
+/// Compares the stamps. It is part of the operator that reads the frames, so that a compiler cannot
+/// move a write between the check and the read.
 Tensor checked_counts(const Tensor& frame_table, const Tensor& cache_frames, const Tensor& stamps,
                       const Tensor& current_stamps) {
-  Tensor checked = dense_like(cache_frames);
+  Tensor checked = new_like(cache_frames);
   run_in_torch(FrameCheckArgs{.frame_table = input_view("frame_table", frame_table),
                               .cache_frames = input_view("cache_frames", cache_frames),
                               .stamps = input_view("stamps", stamps),
@@ -75,9 +76,9 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> video_backwar
   const Tensor counts =
       stamps ? checked_counts(frame_table, cache_frames, *stamps, current_stamps.value())
              : cache_frames;
-  const Tensor d_q = dense_like(q);
-  const Tensor d_k_new = dense_like(k_new);
-  const Tensor d_v_new = dense_like(v_new);
+  const Tensor d_q = new_like(q);
+  const Tensor d_k_new = new_like(k_new);
+  const Tensor d_v_new = new_like(v_new);
   VideoAttentionBackwardArgs args{.q = input_view("q", q),
                                   .k_new = input_view("k_new", k_new),
                                   .v_new = input_view("v_new", v_new),
@@ -97,12 +98,12 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> video_backwar
                                   .d_lse = input_view("d_lse", d_lse)};
   OptionalTensor d_k_cache;
   if (output_d_k_cache) {
-    d_k_cache = dense_like(k_cache);
+    d_k_cache = new_like(k_cache);
     args.d_k_cache = output_view("d_k_cache", *d_k_cache);
   }
   OptionalTensor d_v_cache;
   if (output_d_v_cache) {
-    d_v_cache = dense_like(v_cache);
+    d_v_cache = new_like(v_cache);
     args.d_v_cache = output_view("d_v_cache", *d_v_cache);
   }
   run_in_torch(args, d_q);

@@ -85,7 +85,7 @@ def based_step(
     arguments = (*autocast(q, k, v), scale, use_norm, state, state_indices)
     o: Tensor = call_forward_only("based_step", _based_step, *arguments)
     if not torch.compiler.is_compiling():
-        # So that a backward pass which saved the old state refuses to run on the new one.
+        # The operator raises no version itself. Autograd needs it to detect a stale saved state.
         torch.autograd.graph.increment_version(state)
     return o
 

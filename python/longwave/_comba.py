@@ -55,13 +55,18 @@ def comba(
     Returns:
         (o, final_state): o has the shape and dtype of `v`; final_state is None unless asked for.
     """
-    arguments = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
-    arguments += (initial_state, output_final_state, cu_seqlens)
+    arguments = token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
+    return run_comba(*arguments, initial_state, output_final_state, cu_seqlens, False)
+
+
+def run_comba(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+    """The `comba` operator with autograd. It takes every argument of the operator's schema."""
+    outputs: tuple[Tensor, Tensor | None]
     if is_differentiated(arguments):
-        o, final_state = _Comba.apply(*without_repeats(*arguments))  # type: ignore[no-untyped-call, unused-ignore]
+        outputs = _Comba.apply(*without_repeats(*arguments))  # type: ignore[no-untyped-call, unused-ignore]
     else:
-        o, final_state = _comba(*arguments)
-    return o, final_state
+        outputs = _comba(*arguments)
+    return outputs
 
 
 def comba_forward(
@@ -101,15 +106,15 @@ def comba_step(
     Returns:
         o, with the shape and dtype of `v`.
     """
-    arguments = _token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
+    arguments = token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
     o: Tensor = call_forward_only("comba_step", _comba_step, *arguments, state, state_indices)
     if not torch.compiler.is_compiling():
-        # So that a backward pass which saved the old state refuses to run on the new one.
+        # The operator raises no version itself. Autograd needs it to detect a stale saved state.
         torch.autograd.graph.increment_version(state)
     return o
 
 
-def _token_arguments(
+def token_arguments(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -120,7 +125,7 @@ def _token_arguments(
     read: Read,
     l2norm: bool,
 ) -> tuple[Any, ...]:
-    """The arguments that the operators begin with."""
+    """The leading arguments that all Comba operators share, after autocast."""
     if read not in ("after_decay", "before_decay"):
         raise ValueError(f"read: expected 'after_decay' or 'before_decay', got {read!r}")
     activations = (*autocast(q, k, v), None) if p is None else autocast(q, k, v, p)
@@ -143,9 +148,12 @@ class _Comba(torch.autograd.Function):
         initial_state: Tensor | None,
         output_final_state: bool,
         cu_seqlens: Tensor | None,
+        final_state_v_first: bool,
     ) -> tuple[Tensor, Tensor | None]:
         tokens, options = (q, k, v, p, beta, g), (scale, before_decay, l2norm)
-        o, final_state = _comba(*tokens, *options, initial_state, output_final_state, cu_seqlens)
+        o, final_state = _comba(
+            *tokens, *options, initial_state, output_final_state, cu_seqlens, final_state_v_first
+        )
         ctx.save_for_backward(*tokens, initial_state, cu_seqlens)
         ctx.options = options
         ctx.state_needs_gradient = initial_state is not None and initial_state.requires_grad
@@ -163,18 +171,24 @@ class _Comba(torch.autograd.Function):
         inputs = (q, k, v, p, beta, g, *ctx.options, initial_state, cu_seqlens)
         arguments = (*inputs, d_o, d_final_state, ctx.state_needs_gradient)
         *d_tokens, d_state = call_forward_only("comba's gradient", _comba_backward, *arguments)
-        return *d_tokens, None, None, None, d_state, None, None
+        return *d_tokens, None, None, None, d_state, None, None, None
 
 
 @register_fake("comba")
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
-    *_, output_final_state, cu_seqlens = rest
+    output_final_state, cu_seqlens = rest[7:9]
+    v_first = len(rest) > 9 and rest[9]
     o = v.new_empty(v.shape)
     if not output_final_state:
         return o, None
     batch, _, heads, value_dim = v.shape
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return o, v.new_empty((sequences, heads, k.shape[3], value_dim), dtype=torch.float32)
+    key_dim = k.shape[3]
+    shape = (sequences, heads, key_dim, value_dim)
+    if not v_first:
+        return o, v.new_empty(shape, dtype=torch.float32)
+    strides = (heads * key_dim * value_dim, key_dim * value_dim, 1, key_dim)
+    return o, v.new_empty_strided(shape, strides, dtype=torch.float32)
 
 
 @register_fake("comba_backward")

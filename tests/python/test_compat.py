@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import reference
@@ -140,8 +141,8 @@ def test_gradients_reach_every_tensor(name, length, bounds, device):
 
 
 @every_recurrence
-@pytest.mark.parametrize(("length", "operator"), [(1, "comba_step"), (70, "comba")])
-def test_decoding_takes_the_step_kernel(name, length, operator):
+@decoding_and_prefill
+def test_one_operator_serves_the_call_and_no_state_is_copied(name, length):
     called = []
 
     class Recorder(TorchFunctionMode):
@@ -152,7 +153,28 @@ def test_decoding_takes_the_step_kernel(name, length, operator):
     arguments = layer_arguments(name, length)
     with Recorder():
         call(name, arguments)
-    assert [x for x in called if x.startswith("longwave")] == [f"longwave.{operator}.default"]
+    assert [x for x in called if x.startswith("longwave")] == ["longwave.comba.default"]
+    assert not [x for x in called if "contiguous" in x or "clone" in x]
+
+
+@decoding_and_prefill
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
+def test_a_v_first_state_is_the_contiguous_transpose(compile_it, training, length, device):
+    q, k, v, _, beta, g = inputs.comba(2, length, 2, 32, 16, device=device)
+    state = inputs.Random(device, seed=0).normal(2, 2, 32, 16).requires_grad_(training)
+    function = partial(compat.chunk_gated_delta_rule, q, k, v, g, beta, output_final_state=True)
+    _, want = function(initial_state=state)
+    if compile_it:
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    _, got = function(initial_state=state.mT.contiguous(), state_v_first=True)
+    assert got.is_contiguous()
+    torch.testing.assert_close(got, want.mT)
+    if training:
+        torch.testing.assert_close(
+            *(torch.autograd.grad(x.square().sum(), state) for x in (got, want))
+        )
 
 
 @every_recurrence

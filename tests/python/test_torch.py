@@ -56,11 +56,12 @@ def test_a_backward_pass_reaches_every_input(operator, device):
     [
         ("comba", COMBA, [None, False, False, None, False, None]),
         ("comba", COMBA, [1.0, True, True, torch.ones(2, 2, 64, 64), True, None]),
+        ("comba", COMBA, [None, False, False, None, True, None, True]),
         ("comba_step", COMBA, [None, False, False, torch.ones(3, 2, 64, 64), torch.tensor([2, 0])]),
         ("causal_video_cache_attention", VIDEO, [None, False, None]),
         ("causal_video_cache_attention", VIDEO, [1.0, True, None]),
     ],
-    ids=["comba", "comba with states", "comba_step", "video", "video with lse"],
+    ids=["comba", "comba with states", "comba V-first", "comba_step", "video", "video with lse"],
 )
 def test_the_schema_and_the_fake_kernel_tell_the_truth(name, operator, options, device):
     # opcheck would take a NaN in an unused slot for an input that changed.

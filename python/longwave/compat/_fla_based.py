@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from longwave._based import based
+from longwave._library import load_operator
 from longwave.compat._arguments import cast, refuse_wider
 
-_LARGEST_VALUE_DIM = 256
+_, _MAX_VALUE_DIM = load_operator("based_limits")()
 
 
 def parallel_based(
@@ -17,7 +18,7 @@ def parallel_based(
     head_first: bool = False,
 ) -> Tensor:
     """`longwave.parallel_based`. With `head_first`, inputs and output are (B, H, T, D)."""
-    refuse_wider("v", v, "V", _LARGEST_VALUE_DIM)
+    refuse_wider("v", v, "V", _MAX_VALUE_DIM)
     if head_first:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     o, _ = based(cast(q, v.dtype), cast(k, v.dtype), v, scale=scale, use_norm=use_norm)

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from longwave._autocast import autocast
-from longwave._autograd import is_differentiated
-from longwave._comba import Read, comba, comba_step
+from longwave._comba import Read, run_comba, token_arguments
+from longwave._library import load_operator
 from longwave.compat._arguments import (
     UnsupportedError,
     cast,
@@ -17,9 +17,7 @@ from longwave.compat._arguments import (
     refuse_wider,
 )
 
-_LARGEST_KEY_DIM = 256
-_LARGEST_VALUE_DIM = 512
-_MOST_DECODED_TOKENS = 8
+_MAX_KEY_DIM, _MAX_VALUE_DIM = load_operator("comba_limits")()
 
 
 def chunk_comba(
@@ -44,7 +42,7 @@ def chunk_comba(
         cu_seqlens_cpu: a copy of `cu_seqlens`. It is not needed, as the host reads no bounds.
     """
     _refuse_shapes(q, v, beta)
-    o, final_state = _recur(
+    o, final_state = _comba(
         q,
         k,
         v,
@@ -177,10 +175,8 @@ def fused_recurrent_gated_delta_rule(
         beta = _ones_per_head(v)
     if use_beta_sigmoid_in_kernel:
         beta = cast(beta, torch.float32).sigmoid()
-    if state_v_first and initial_state is not None:
-        initial_state = initial_state.mT
 
-    o, final_state = _recur(
+    o, final_state = _comba(
         q,
         k,
         v,
@@ -193,15 +189,14 @@ def fused_recurrent_gated_delta_rule(
         cu_seqlens=cu_seqlens,
         read="after_decay",
         l2norm=use_qk_l2norm_in_kernel,
+        state_v_first=state_v_first,
     )
-    if state_v_first and final_state is not None:
-        final_state = final_state.mT.contiguous()
     return cast(o, v.dtype), final_state
 
 
 def _refuse_shapes(q: Tensor, v: Tensor, beta: Tensor | None) -> None:
-    refuse_wider("q", q, "K", _LARGEST_KEY_DIM)
-    refuse_wider("v", v, "V", _LARGEST_VALUE_DIM)
+    refuse_wider("q", q, "K", _MAX_KEY_DIM)
+    refuse_wider("v", v, "V", _MAX_VALUE_DIM)
     if beta is not None and beta.ndim == 4:
         raise UnsupportedError("beta: expected one step size a head, got one a channel")
 
@@ -211,7 +206,7 @@ def _ones_per_head(v: Tensor) -> Tensor:
 
 
 def _log_gate(g: Tensor | None, log_rate: Tensor | None, bias: Tensor | None) -> Tensor:
-    """In float32. Type promotion spares `g` a conversion of its own."""
+    """In float32. With a bias, type promotion converts `g`, which saves a kernel."""
     if g is None or log_rate is None:
         name = "g" if g is None else "A_log"
         raise ValueError(f"{name}: expected a tensor with use_gate_in_kernel, got None")
@@ -219,7 +214,7 @@ def _log_gate(g: Tensor | None, log_rate: Tensor | None, bias: Tensor | None) ->
     return -cast(log_rate, torch.float32).exp() * time_step
 
 
-def _recur(
+def _comba(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -233,22 +228,16 @@ def _recur(
     cu_seqlens: Tensor | None,
     read: Read,
     l2norm: bool,
+    state_v_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`comba` for any mix of dtypes, by the kernel that suits the number of tokens."""
+    """`comba` for any mix of dtypes, and for states in either order of axes."""
     (v,) = autocast(v)
     tokens = (cast(q, v.dtype), cast(k, v.dtype), v, None if p is None else cast(p, v.dtype))
     beta, g = (x if x.dtype == v.dtype else cast(x, torch.float32) for x in (beta, g))
-    options: dict[str, Any] = {"beta": beta, "g": g, "scale": scale, "read": read, "l2norm": l2norm}
-
-    is_short = cu_seqlens is None and v.shape[1] <= _MOST_DECODED_TOKENS
-    if state is not None and is_short and not is_differentiated((*tokens, beta, g, state)):
-        # The copy keeps the strides, so a (V, K) state is never transposed in memory.
-        state = state.to(torch.float32, copy=True)
-        return comba_step(*tokens, state=state, **options), state if output_final_state else None
-    return comba(
-        *tokens,
-        initial_state=None if state is None else cast(state, torch.float32),
-        output_final_state=bool(output_final_state),
-        cu_seqlens=cu_seqlens,
-        **options,
+    if state is not None:
+        state = cast(state.mT if state_v_first else state, torch.float32)
+    arguments = token_arguments(*tokens, beta, g, scale, read, l2norm)
+    o, final_state = run_comba(
+        *arguments, state, bool(output_final_state), cu_seqlens, bool(state_v_first)
     )
+    return o, final_state.mT if state_v_first and final_state is not None else final_state

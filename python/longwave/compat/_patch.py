@@ -1,4 +1,4 @@
-"""Puts Longwave's functions in place of FLA's, and takes them out again."""
+"""Monkey-patches FLA's functions with Longwave's, reversibly."""
 
 import sys
 import warnings
@@ -30,10 +30,10 @@ class Patch:
 
     def undo(self) -> None:
         """FLA has its own functions back once every patch is undone. A second call does nothing."""
-        if self in _in_force:
-            _in_force.remove(self)
-        if not _in_force:
-            _rebind((stand_in, original) for original, stand_in in _replacements())
+        if self in _active:
+            _active.remove(self)
+        if not _active:
+            _rebind((wrapper, original) for original, wrapper in _replacements())
 
     def __enter__(self) -> "Patch":
         return self
@@ -42,7 +42,7 @@ class Patch:
         self.undo()
 
 
-_in_force: list[Patch] = []  # oldest first
+_active: list[Patch] = []  # oldest first
 
 
 def patch(*, fallback: bool = True) -> Patch:
@@ -59,32 +59,32 @@ def patch(*, fallback: bool = True) -> Patch:
         A context manager, which also has an `undo()` method.
     """
     _rebind(_replacements())
-    _in_force.append(Patch(fallback))
-    return _in_force[-1]
+    _active.append(Patch(fallback))
+    return _active[-1]
 
 
 @cache
 def _replacements() -> list[tuple[Function, Function]]:
-    """Each of FLA's functions, and what stands in for it."""
+    """Each of FLA's functions, with its replacement."""
     operators = import_module("fla.ops")
     pairs = [(getattr(operators, ours.__name__), ours) for ours in _FUNCTIONS]
-    return [(original, _stand_in(original, ours)) for original, ours in pairs]
+    return [(original, _wrap(original, ours)) for original, ours in pairs]
 
 
-def _stand_in(original: Function, ours: Function) -> Function:
+def _wrap(original: Function, ours: Function) -> Function:
     @wraps(ours)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if _in_force:  # a reference to this function may outlive the patch
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _active:  # a reference to this function may outlive the patch
             try:
                 return ours(*args, **kwargs)
             except UnsupportedError as reason:
-                if not _in_force[-1]._fallback:
+                if not _active[-1]._fallback:
                     raise
                 message = f"Longwave leaves this {ours.__name__} to FLA. {reason}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return original(*args, **kwargs)
 
-    return stand_in
+    return wrapper
 
 
 def _rebind(changes: Iterable[tuple[Function, Function]]) -> None:

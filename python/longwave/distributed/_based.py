@@ -1,4 +1,4 @@
-"""Based over a split sequence. States add, so a share starts from the sum of those before it."""
+"""Based over a split sequence. States add, so a shard starts from the sum of those before it."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def based(
     """`longwave.based` of the sequences that the ranks' tokens make, end to end in rank order.
 
     Args:
-        q, k, v: this rank's share of the tokens, which may be empty. K is at most 32.
+        q, k, v: this rank's shard of the tokens, which may be empty. K is at most 32.
         initial_state: the state before the whole sequence, the same on every rank.
         cu_seqlens: must be None.
         group: the default group if None.
@@ -46,7 +46,7 @@ def based(
     states = _Gather.apply(ranks, own_state)  # type: ignore[no-untyped-call, unused-ignore]
 
     def state_before(rank: int) -> Tensor:
-        # Even the empty sum stays in the graph, and so takes rank 0 to the backward exchange.
+        # Rank 0 keeps its empty sum in the graph, so that it joins the backward all-reduce.
         state: Tensor = states[:rank].sum(0)
         return state if initial_state is None else initial_state + state
 

@@ -1,8 +1,8 @@
 """Comba over a split sequence.
 
-A share of the tokens acts on the state as S -> M S + Z. Backwards, it acts on the state's gradient
-as d_S -> M^T d_S + D, where D comes from the share's own outputs. So both passes have three steps:
-each rank summarises its share, chains the summaries that reach it, and runs its share from there.
+A shard of the tokens maps the state as S -> M S + Z, and the state's gradient as
+d_S -> M^T d_S + D, where D comes from the shard's own outputs. So both passes have three steps:
+each rank computes its shard's map, scans the gathered maps, and runs its shard from that state.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from longwave._autograd import call_forward_only, without_repeats
-from longwave._comba import Read, _comba, _comba_backward, _token_arguments
+from longwave._comba import Read, _comba, _comba_backward, token_arguments
 from longwave.distributed._group import Group
 
 
@@ -35,7 +35,7 @@ def comba(
     """`longwave.comba` of the sequences that the ranks' tokens make, end to end in rank order.
 
     Args:
-        q, k, v, p, beta, g: this rank's share of the tokens, which may be empty.
+        q, k, v, p, beta, g: this rank's shard of the tokens, which may be empty.
         initial_state: the state before the whole sequence, the same on every rank.
         cu_seqlens: must be None.
         group: the default group if None.
@@ -47,8 +47,8 @@ def comba(
     ranks = Group(group)
     if cu_seqlens is not None:
         raise ValueError("cu_seqlens: expected None for a split sequence, got a tensor")
-    share = without_repeats(*_token_arguments(q, k, v, p, beta, g, scale, read, l2norm))
-    outputs = _Comba.apply(ranks, initial_state, output_final_state, *share)  # type: ignore[no-untyped-call, unused-ignore]
+    shard = without_repeats(*token_arguments(q, k, v, p, beta, g, scale, read, l2norm))
+    outputs = _Comba.apply(ranks, initial_state, output_final_state, *shard)  # type: ignore[no-untyped-call, unused-ignore]
     return outputs[0], outputs[1] if output_final_state else None
 
 
@@ -57,10 +57,10 @@ class _Comba(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, ranks: Group, initial_state: Tensor | None, output_final_state: bool, *share: Any
+        ctx: Any, ranks: Group, initial_state: Tensor | None, output_final_state: bool, *shard: Any
     ) -> tuple[Tensor, ...]:
-        tokens, options = share[:6], share[6:]
-        summary = _summarise(*share)
+        tokens, options = shard[:6], shard[6:]
+        summary = _summarise(*shard)
         if initial_state is not None:
             # A call without tokens only checks its arguments, which must precede the exchange.
             no_tokens = (None if x is None else x[:, :0] for x in tokens)
@@ -69,15 +69,15 @@ class _Comba(torch.autograd.Function):
         summaries, key_dim = ranks.gather(summary), summary.shape[-2]
         transitions, additions = summaries[..., :key_dim], summaries[..., key_dim:]
         before, rest = slice(ranks.rank), slice(ranks.rank, None)
-        start = _chain(initial_state, transitions[before], additions[before])
-        o, _ = _comba(*share, start, False, None)
+        start = _scan(initial_state, transitions[before], additions[before])
+        o, _ = _comba(*shard, start, False, None)
 
         ctx.save_for_backward(transitions[ranks.rank + 1 :].clone(), start, *tokens)
         ctx.ranks, ctx.options = ranks, options
         ctx.has_initial_state = initial_state is not None
         if not output_final_state:
             return (o,)
-        return o, _chain(start, transitions[rest], additions[rest])
+        return o, _scan(start, transitions[rest], additions[rest])
 
     @staticmethod
     def backward(
@@ -98,11 +98,11 @@ def _summarise(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return torch.cat([transition, addition], dim=-1)
 
 
-def _chain(state: Tensor | None, transitions: Tensor, additions: Tensor) -> Tensor:
-    """Applies each S -> M S + Z in turn. Autocast and TF32 leave a float64 product alone."""
+def _scan(state: Tensor | None, transitions: Tensor, additions: Tensor) -> Tensor:
+    """Applies each S -> M S + Z in turn. Autocast and TF32 leave a float64 GEMM alone."""
     state = additions.new_zeros(additions.shape[1:]) if state is None else state
     for transition, addition in zip(transitions, additions, strict=True):
-        # Rounded at each step, so that the bits do not depend on where a rank breaks the chain.
+        # Rounded at each step, so that the bits do not depend on where a rank splits the scan.
         state = (transition.double() @ state.double() + addition).float()
     return state
 
@@ -113,13 +113,13 @@ def _differentiate(
     d_final_state: Tensor | None,
     later_transitions: Tensor,
     start: Tensor,
-    *share: Any,
+    *shard: Any,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of the share's tensors, and this rank's part of that of the initial state."""
-    summary = _comba_backward(*share, start, None, d_o, None, True)[-1]
+    """The gradients of the shard's tensors, and this rank's part of that of the initial state."""
+    summary = _comba_backward(*shard, start, None, d_o, None, True)[-1]
     later_summaries = ranks.gather(summary)[ranks.rank + 1 :]
     if d_final_state is not None:
         d_final_state = ranks.sum(d_final_state)
-    d_end = _chain(d_final_state, later_transitions.flip(0).mT, later_summaries.flip(0))
-    *d_tokens, d_start = _comba_backward(*share, start, None, d_o, d_end, True)
+    d_end = _scan(d_final_state, later_transitions.flip(0).mT, later_summaries.flip(0))
+    *d_tokens, d_start = _comba_backward(*shard, start, None, d_o, d_end, True)
     return *d_tokens, d_start if ranks.rank == 0 else torch.zeros_like(d_start)

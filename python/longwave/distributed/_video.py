@@ -1,4 +1,4 @@
-"""Video attention over spread frames: each rank attends to its own, and the results merge by lse.
+"""Video attention over sharded frames: each rank attends to its own, and the results merge by lse.
 
 Every rank attends to the new chunk too, so W ranks count it W times. A bias of ln W makes each
 cached frame count W times as well, and a factor that all keys share cancels in the softmax.
@@ -91,7 +91,7 @@ def causal_video_cache_attention(
 
 
 class _Merge(torch.autograd.Function):
-    """One node for both results, so that a rank joins the backward exchange whichever it uses."""
+    """One node for both results, so that a rank joins the backward all-reduce whichever it uses."""
 
     @staticmethod
     def forward(ctx: Any, ranks: Group, own_o: Tensor, own_lse: Tensor) -> tuple[Tensor, Tensor]:
