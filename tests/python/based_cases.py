@@ -8,6 +8,16 @@ from reference.accuracy import BASED_LIMITS, assert_accurate, relative_error
 import longwave
 
 
+def sample(batch, length, *sizes, device, **options):
+    """`inputs.based`, with a long sequence shortened on the CPU. See `scaled`."""
+    return inputs.based(batch, scaled(length, device), *sizes, device=device, **options)
+
+
+def scaled(tokens, device):
+    """Long sequences span the GPU kernels' groups. The CPU recurrence has none, so fewer do."""
+    return tokens if device != "cpu" or tokens <= 130 else 130 + (tokens - 130) // 16
+
+
 def states_for(args, count):
     """States that 20 earlier tokens would have left, so that the denominators stay positive."""
     earlier = inputs.based(count, 20, *args.k.shape[2:], args.v.shape[3], seed=7)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Spinning threads make small tensor operations several times slower on a machine that is busy.
@@ -10,6 +11,11 @@ import torch
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a CUDA device, and is skipped without one")
     config.addinivalue_line("markers", "sanitizer: small GPU cases to run under compute-sanitizer")
+
+
+def pytest_collection_finish():
+    """Imports leave millions of objects, which every full garbage collection would visit."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

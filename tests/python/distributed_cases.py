@@ -1,4 +1,4 @@
-"""Deals a problem out to ranks, joins their results, and compares them with one process's."""
+"""Shards a problem over ranks, joins their results, and compares them with one process's."""
 
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
@@ -49,7 +49,7 @@ class Problem:
 @dataclass(frozen=True)
 class Case:
     whole: Problem
-    shares: list
+    shards: list
 
     def join(self, results):
         """What one process would have returned."""
@@ -82,11 +82,11 @@ class Case:
 
     def with_losses(self, *losses):
         """Each rank's loss keeps only the named outputs. The gradients of the others become 0."""
-        shares, zeroed = [], []
-        for share, names in zip(self.shares, losses, strict=True):
-            shares.append(replace(share, d_outputs={n: share.d_outputs[n] for n in names}))
-            zeroed.append({n: x * (n in names) for n, x in share.d_outputs.items()})
-        return Case(replace(self.whole, d_outputs=total(self.whole.operator, zeroed)), shares)
+        shards, zeroed = [], []
+        for shard, names in zip(self.shards, losses, strict=True):
+            shards.append(replace(shard, d_outputs={n: shard.d_outputs[n] for n in names}))
+            zeroed.append({n: x * (n in names) for n, x in shard.d_outputs.items()})
+        return Case(replace(self.whole, d_outputs=total(self.whole.operator, zeroed)), shards)
 
 
 def assert_within(name, got, want, limit):
@@ -108,8 +108,8 @@ def total(operator, d_outputs):
     }
 
 
-def make_case(operator, whole, shares, d_outputs):
-    problems = [Problem(operator, *pair) for pair in zip(shares, d_outputs, strict=True)]
+def make_case(operator, whole, shards, d_outputs):
+    problems = [Problem(operator, *pair) for pair in zip(shards, d_outputs, strict=True)]
     return Case(Problem(operator, whole, total(operator, d_outputs)), problems)
 
 
@@ -117,18 +117,18 @@ def split_sequence(operator, args, lengths, options, state, d_state_scale):
     """Starts from `state` and asks for the final one, unless `options` say otherwise."""
     whole = args._asdict() | {"initial_state": state, "output_final_state": True} | options
     random = inputs.Random(args.v.device.type, seed=3)
-    shares, d_outputs = [], []
+    shards, d_outputs = [], []
     for first, end in pairwise([0, *accumulate(lengths)]):
         own = {name: whole[name][:, first:end] for name in TOKENS if whole.get(name) is not None}
-        shares.append(whole | own)
+        shards.append(whole | own)
         d_outputs.append({"o": random.normal(*own["v"].shape, dtype=args.v.dtype)})
         if whole["output_final_state"]:
             d_outputs[-1]["final_state"] = d_state_scale * random.normal(*state.shape)
-    return make_case(operator, whole, shares, d_outputs)
+    return make_case(operator, whole, shards, d_outputs)
 
 
 def comba(lengths, device, dtype=torch.bfloat16, sizes=(2, 2, 64, 32), groups=1, **options):
-    """The gates are slow, so that the first share still counts in the last. Sizes: B, H, K, V."""
+    """The gates are slow, so that the first shard still counts in the last. Sizes: B, H, K, V."""
     batch, heads, key_dim, value_dim = sizes
     shape = (batch, sum(lengths), heads, key_dim, value_dim)
     args = inputs.comba(*shape, values_per_key=groups, memory=300, dtype=dtype, device=device)
@@ -156,7 +156,7 @@ def video(counts, device, dtype=torch.bfloat16, head_dim=64, biased=False, **opt
         whole["frame_bias"] = 2 * random.normal(*args.frame_table.shape)
         whole["frame_bias"][:, 0] = -torch.inf
 
-    shares, d_outputs = [], []
+    shards, d_outputs = [], []
     for own_counts, firsts in zip(counts, counts.cumsum(0) - counts, strict=True):
         entries = firsts[:, None] + torch.arange(int(own_counts.max()), device=device)
         entries = entries.clamp(max=args.frame_table.shape[1] - 1)
@@ -166,8 +166,8 @@ def video(counts, device, dtype=torch.bfloat16, head_dim=64, biased=False, **opt
             for request, count in enumerate(own_counts.tolist()):
                 slots = own["frame_table"][request, :count]
                 own[name][request, slots] = whole[name][request, slots]
-        shares.append(whole | own | {"cache_frames": own_counts})
+        shards.append(whole | own | {"cache_frames": own_counts})
         d_outputs.append({"o": random.normal(*args.q.shape, dtype=dtype)})
         if whole["return_lse"]:
             d_outputs[-1]["lse"] = random.normal(*args.q.shape[:3]).mT
-    return make_case(VIDEO, whole, shares, d_outputs)
+    return make_case(VIDEO, whole, shards, d_outputs)

@@ -15,7 +15,15 @@ TIMEOUT = timedelta(seconds=60)
 
 class Processes:
     def __init__(self, count):
-        self.pool = multiprocessing.get_context("spawn").Pool(count, initializer=_prepare)
+        # A fork server imports PyTorch once for all workers. With a GPU they are spawned, because
+        # an import may initialise CUDA, which does not survive a fork.
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.is_available() else "forkserver"
+        )
+        context.set_forkserver_preload(
+            ["longwave", "pytest", "torch._dynamo", "torch._functorch.aot_autograd"]
+        )
+        self.pool = context.Pool(count, initializer=_prepare)
 
     def run(self, function, arguments, backend="gloo"):
         """The results of `function(*arguments[rank])`, in a world of `len(arguments)` ranks."""

@@ -1,7 +1,7 @@
 import pytest
 import reference
 import torch
-from based_cases import assert_same_bits, check, results, states_for
+from based_cases import assert_same_bits, check, results, sample, states_for
 from operators import BASED, mapped
 from reference import inputs
 from reference.accuracy import relative_error
@@ -14,7 +14,7 @@ import longwave
 
 @pytest.mark.parametrize("length", [2, 63, 65, 129, 513, 1100])
 def test_lengths(length, dtype, device):
-    check(inputs.based(2, length, 2, 16, 64, dtype=dtype, device=device))
+    check(sample(2, length, 2, 16, 64, dtype=dtype, device=device))
 
 
 def test_more_short_sequences_than_multiprocessors(dtype, device):
@@ -28,7 +28,7 @@ def test_more_short_sequences_than_multiprocessors(dtype, device):
     ids=str,
 )
 def test_head_sizes(sizes, dtype, device):
-    check(inputs.based(1, 601, 2, *sizes, dtype=dtype, device=device))
+    check(sample(1, 601, 2, *sizes, dtype=dtype, device=device))
 
 
 @pytest.mark.parametrize("key_dim", [16, 32, 64])
@@ -36,7 +36,7 @@ def test_head_sizes(sizes, dtype, device):
     ("scale", "use_norm"), [(1.0, True), (-0.25, True), (None, False), (-0.5, False)]
 )
 def test_scale_and_normaliser(scale, use_norm, key_dim, dtype, device):
-    args = inputs.based(1, 600, 2, key_dim, 64, dtype=dtype, device=device)
+    args = sample(1, 600, 2, key_dim, 64, dtype=dtype, device=device)
     check(args, scale=scale, use_norm=use_norm)
 
 
@@ -78,7 +78,7 @@ def test_a_broadcast_gradient(shape, device):
 
 @pytest.mark.parametrize("key_dim", [16, 32, 64])
 def test_the_same_inputs_give_the_same_bits(key_dim, device):
-    args = inputs.based(1, 1100, 2, key_dim, 64, device=device)
+    args = sample(1, 1100, 2, key_dim, 64, device=device)
     assert_same_bits(results(longwave.based, args), results(longwave.based, args))
 
 

@@ -3,7 +3,15 @@
 import pytest
 import reference
 import torch
-from based_cases import assert_results_accurate, assert_same_bits, check, results, states_for
+from based_cases import (
+    assert_results_accurate,
+    assert_same_bits,
+    check,
+    results,
+    sample,
+    scaled,
+    states_for,
+)
 from operators import BASED, mapped
 from reference import inputs
 from reference.accuracy import assert_accurate, relative_error
@@ -47,7 +55,7 @@ def test_states_add_and_do_not_depend_on_the_scale(key_dim, dtype, device):
     ids=str,
 )
 def test_states_and_their_gradients(shape, use_norm, dtype, device):
-    args = inputs.based(*shape, dtype=dtype, device=device)
+    args = sample(*shape, dtype=dtype, device=device)
     state = states_for(args, shape[0])
     check(args, initial_state=state, output_final_state=True, use_norm=use_norm)
 
@@ -59,21 +67,22 @@ def test_states_and_their_gradients(shape, use_norm, dtype, device):
     ("initial", "final"), [(False, False), (True, False), (False, True), (True, True)]
 )
 def test_wide_keys_across_groups(initial, final, shape, dtype, device):
-    args = inputs.based(*shape, dtype=dtype, device=device)
+    args = sample(*shape, dtype=dtype, device=device)
     state = states_for(args, shape[0]) if initial else None
     check(args, initial_state=state, output_final_state=final)
 
 
 @pytest.mark.parametrize("key_dim", [17, 32])
 def test_wide_keys_in_packed_sequences_without_states(key_dim, dtype, device):
-    args = inputs.based(1, 2200, 2, key_dim, 24, dtype=dtype, device=device)
-    check(args, cu_seqlens=torch.tensor([0, 513, 1025, 1025, 1030, 2100], device=device))
+    args = sample(1, 2200, 2, key_dim, 24, dtype=dtype, device=device)
+    bounds = [scaled(x, device) for x in (0, 513, 1025, 1025, 1030, 2100)]
+    check(args, cu_seqlens=torch.tensor(bounds, device=device))
 
 
 @pytest.mark.parametrize("key_dim", [5, 16, 32])
 @pytest.mark.parametrize("scale", [0.0, 1e-5])
 def test_state_gradients_at_a_vanishing_scale(scale, key_dim, device):
-    args = inputs.based(1, 1100, 1, key_dim, 65, device=device)
+    args = sample(1, 1100, 1, key_dim, 65, device=device)
     options = {"scale": scale, "initial_state": states_for(args, 1), "output_final_state": True}
     got, want = (results(based, args, **options) for based in (longwave.based, reference.based))
     if scale == 0:
@@ -99,7 +108,8 @@ def test_no_tokens_hand_states_and_their_gradients_on(key_dim, dtype, device):
     ids=["empty ones", "one long one", "one that ends early"],
 )
 def test_packed_sequences(bounds, key_dim, dtype, device):
-    args = inputs.based(1, 1600, 1, key_dim, 60, dtype=dtype, device=device)
+    bounds = [scaled(x, device) for x in bounds]
+    args = sample(1, 1600, 1, key_dim, 60, dtype=dtype, device=device)
     got = check(
         args,
         cu_seqlens=torch.tensor(bounds, device=device),
@@ -111,15 +121,16 @@ def test_packed_sequences(bounds, key_dim, dtype, device):
 
 @pytest.mark.parametrize("key_dim", [16, 32, 64])
 def test_nan_in_the_neighbouring_sequences_stays_there(key_dim, device):
-    args = inputs.based(1, 800, 2, key_dim, 64, device=device)
-    bounds = torch.tensor([0, 37, 700, 750], dtype=torch.int32, device=device)
+    args = sample(1, 800, 2, key_dim, 64, device=device)
+    middle, end = scaled(700, device), scaled(750, device)
+    bounds = torch.tensor([0, 37, middle, end], dtype=torch.int32, device=device)
     options = {"cu_seqlens": bounds, "d_o": args.v}
     want = check(args, **options)
     for x in args:
-        x[:, :37] = x[:, 700:] = torch.nan
+        x[:, :37] = x[:, middle:] = torch.nan
     for name, got in results(longwave.based, args, **options).items():
-        assert torch.equal(got[:, 37:700], want[name][:, 37:700]), name
-        assert not got[:, 750:].any(), name
+        assert torch.equal(got[:, 37:middle], want[name][:, 37:middle]), name
+        assert not got[:, end:].any(), name
 
 
 @every_kernel

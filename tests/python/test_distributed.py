@@ -36,7 +36,7 @@ def processes():
 
 
 def run(processes, case, solve=Problem.solve, backend="gloo"):
-    return processes.run(solve, [(share,) for share in case.shares], backend)
+    return processes.run(solve, [(shard,) for shard in case.shards], backend)
 
 
 def check(processes, case, solve=Problem.solve, backend="gloo"):
@@ -45,7 +45,7 @@ def check(processes, case, solve=Problem.solve, backend="gloo"):
 
 def changed(case, **arguments):
     """The case with other values for arguments that all ranks share."""
-    problems = [replace(x, arguments=x.arguments | arguments) for x in (case.whole, *case.shares)]
+    problems = [replace(x, arguments=x.arguments | arguments) for x in (case.whole, *case.shards)]
     return Case(problems[0], problems[1:])
 
 
@@ -55,14 +55,14 @@ def changed(case, **arguments):
 @both_scans
 @every_dtype
 @pytest.mark.parametrize("lengths", [[64, 64], [129, 1], LENGTHS], ids=str)
-def test_shares(lengths, dtype, scan, processes, device):
+def test_shards(lengths, dtype, scan, processes, device):
     check(processes, scan(lengths, device, dtype))
 
 
 @both_scans
 @pytest.mark.parametrize("states", [False, True], ids=["", "states"])
 @pytest.mark.parametrize("lengths", [[0, 70], [70, 0], [40, 0, 50], [0, 0, 30]], ids=str)
-def test_empty_shares(lengths, states, scan, processes, device):
+def test_empty_shards(lengths, states, scan, processes, device):
     options = {} if states else {"initial_state": None, "output_final_state": False}
     check(processes, scan(lengths, device, **options))
 
@@ -95,9 +95,9 @@ def test_comba_head_sizes(sizes, processes, device):
 
 
 @every_read
-def test_a_gate_that_wipes_the_state_at_the_start_of_a_share(read, processes, device):
+def test_a_gate_that_wipes_the_state_at_the_start_of_a_shard(read, processes, device):
     case = comba(LENGTHS, device, torch.float32, read=read)
-    case.shares[1].arguments["g"][:, 0] = -torch.inf  # a view of the whole
+    case.shards[1].arguments["g"][:, 0] = -torch.inf  # a view of the whole
     check(processes, case)
 
 
@@ -116,7 +116,7 @@ def test_based_options(options, key_dim, processes, device):
 @pytest.mark.parametrize(
     ("scan", "sizes"), [(comba, (1, 2, 128, 128)), (based, (1, 2, 16, 64))], ids=["comba", "based"]
 )
-def test_shares_that_the_kernels_cut_again(scan, sizes, processes, dtype):
+def test_shards_that_the_kernels_split_again(scan, sizes, processes, dtype):
     check(processes, scan([2100, 100, 1500], "cuda", dtype, sizes))
 
 
@@ -124,9 +124,9 @@ def in_two_calls(problem):
     """The first call gets rank 0's tokens, and hands its final state to the second."""
 
     def chained(call, initial_state, **arguments):
-        cut = arguments["q"].shape[1] if dist.get_rank() == 0 else 0
+        split = arguments["q"].shape[1] if dist.get_rank() == 0 else 0
         outputs, state = [], initial_state
-        for part in (slice(cut), slice(cut, None)):
+        for part in (slice(split), slice(split, None)):
             tokens = {name: x[:, part] for name, x in arguments.items() if torch.is_tensor(x)}
             o, state = call(**arguments | tokens, initial_state=state)
             outputs.append(o)
@@ -153,11 +153,11 @@ def test_the_ranks_losses_use_different_outputs(scan, processes, device):
     [[[2, 2], [2, 2]], [[0, 0], [3, 1]], [[0, 0], [0, 0]], COUNTS, [[1, 0], [0, 0], [4, 0]]],
     ids=str,
 )
-def test_spread_frames(counts, processes, dtype, device):
+def test_sharded_frames(counts, processes, dtype, device):
     check(processes, video(counts, device, dtype))
 
 
-def test_spread_frames_in_fp32(processes):
+def test_sharded_frames_in_fp32(processes):
     check(processes, video(COUNTS, "cpu", torch.float32, biased=True))
 
 
@@ -176,12 +176,12 @@ def test_the_chunk_far_outweighs_the_frames_or_they_it(bias, processes, device):
         frame_bias = torch.full(problem.arguments["frame_table"].shape, bias, device=device)
         return Problem(problem.operator, problem.arguments | {"frame_bias": frame_bias})
 
-    check(processes, Case(biased(case.whole), [biased(share) for share in case.shares]))
+    check(processes, Case(biased(case.whole), [biased(shard) for shard in case.shards]))
 
 
 def test_a_rank_without_a_pool(processes, device):
     case = video([[0, 0], [3, 1]], device)
-    first = case.shares[0].arguments
+    first = case.shards[0].arguments
     first.update(k_cache=first["k_cache"][:, :0], v_cache=first["v_cache"][:, :0])
     results = run(processes, case)
     for name in ("d_k_cache", "d_v_cache"):
@@ -227,11 +227,11 @@ def in_a_subgroup(problem):
 
 
 @pytest.mark.parametrize(
-    ("make", "shares"), [(comba, [70, 50]), (based, [70, 50]), (video, COUNTS[:2])]
+    ("make", "shards"), [(comba, [70, 50]), (based, [70, 50]), (video, COUNTS[:2])]
 )
-def test_a_subgroup(make, shares, processes, device):
-    case = make(shares, device)
-    outsider, *members = processes.run(in_a_subgroup, [(case.shares[i],) for i in (0, 0, 1)])
+def test_a_subgroup(make, shards, processes, device):
+    case = make(shards, device)
+    outsider, *members = processes.run(in_a_subgroup, [(case.shards[i],) for i in (0, 0, 1)])
     case.verify(members)
     assert outsider.startswith("group: expected one that holds this process")
 
@@ -257,12 +257,12 @@ def compiled(problem):
 
 
 @pytest.mark.parametrize(
-    ("make", "shares"), [(comba, [20, 9]), (based, [20, 9]), (video, COUNTS[:2])]
+    ("make", "shards"), [(comba, [20, 9]), (based, [20, 9]), (video, COUNTS[:2])]
 )
-def test_compiles_as_one_graph(make, shares, processes):
+def test_compiles_as_one_graph(make, shards, processes):
     """Without a final state, the first rank has no use for the exchange, but must still join it."""
     options = {} if make is video else {"initial_state": None, "output_final_state": False}
-    check(processes, make(shares, "cpu", **options), compiled)
+    check(processes, make(shards, "cpu", **options), compiled)
 
 
 def count_bytes(problem):
@@ -357,9 +357,9 @@ def without_synchronising(problem):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize(("make", "shares"), [(comba, [100]), (based, [100]), (video, [[3, 1]])])
-def test_a_world_of_one_on_the_usual_back_end(make, shares, processes, device):
+@pytest.mark.parametrize(("make", "shards"), [(comba, [100]), (based, [100]), (video, [[3, 1]])])
+def test_a_world_of_one_on_the_usual_back_end(make, shards, processes, device):
     solve, backend = (
         (without_synchronising, "nccl") if device == "cuda" else (Problem.solve, "gloo")
     )
-    check(processes, make(shares, device), solve, backend)
+    check(processes, make(shards, device), solve, backend)

@@ -135,6 +135,13 @@ for name, index in ("frame_table", (1, 1)), ("cache_frames", 1):
     assert longwave.causal_video_cache_attention(*video).isfinite().all()
     getattr(video, name)[index] = 99
     pytest.raises(ValueError, longwave.causal_video_cache_attention, *video).match(name)
+
+cache = longwave.FrameCache(1, 4, 1, 8, capacity=1, dtype=torch.bfloat16, device="{device}")
+x = torch.ones(1, 4, 1, 8, dtype=torch.bfloat16, device="{device}", requires_grad=True)
+cache.append(x, x)
+o = cache.attend(x, x, x)
+cache.append(x, x)
+pytest.raises(ValueError, o.sum().backward).match("^FrameCache: expected")
 """
     result = subprocess.run(
         [sys.executable, "-c", script],

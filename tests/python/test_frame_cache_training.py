@@ -1,7 +1,4 @@
 import copy
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -423,20 +420,3 @@ def test_a_replayed_append_is_not_missed_by_a_recomputation():
     graph.replay()
     step.assert_refused(of_cache)
     step.assert_right(of_snapshot)
-
-
-def test_longwave_check_raises_on_any_device(device):
-    script = f"""
-import longwave, torch
-cache = longwave.FrameCache(1, 4, 1, 8, capacity=1, dtype=torch.bfloat16, device="{device}")
-x = torch.ones(1, 4, 1, 8, dtype=torch.bfloat16, device="{device}", requires_grad=True)
-cache.append(x, x)
-o = cache.attend(x, x, x)
-cache.append(x, x)
-o.sum().backward()
-"""
-    environment = os.environ | {"LONGWAVE_CHECK": "1"}
-    result = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
-    )
-    assert "ValueError: FrameCache: expected" in result.stderr

@@ -2,6 +2,8 @@ import pytest
 import torch
 from examples import wan
 
+RESULTS = {}
+
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def run(request, device):
@@ -10,7 +12,27 @@ def run(request, device):
     return lambda: wan.main(device, request.param)
 
 
-def test_the_stream_agrees_with_a_block_causal_mask(run, capsys):
+@pytest.fixture
+def reuse(monkeypatch):
+    """Caches a function of the example, which the test leaves intact, by device and dtype."""
+
+    def reuse(name):
+        function = getattr(wan, name)
+
+        def cached(model, *args):
+            key = name, model.device, model.dtype
+            if key not in RESULTS:
+                RESULTS[key] = function(model, *args)
+            return RESULTS[key]
+
+        monkeypatch.setattr(wan, name, cached)
+
+    return reuse
+
+
+def test_the_stream_agrees_with_a_block_causal_mask(run, reuse, capsys):
+    reuse("streamed")
+    reuse("in_one_pass")
     run()
     assert "agrees" in capsys.readouterr().out
 
@@ -20,7 +42,10 @@ def test_the_stream_agrees_with_a_block_causal_mask(run, capsys):
     [(-1, 0), (-1, -7), (0, 1), (1, 2)],
     ids=["no sink", "a longer window", "causal within a chunk", "a later chunk"],
 )
-def test_one_wrong_frame_in_the_mask_is_noticed(query_frame, key_frame, run, device, monkeypatch):
+def test_one_wrong_frame_in_the_mask_is_noticed(
+    query_frame, key_frame, run, reuse, device, monkeypatch
+):
+    reuse("streamed")
     mask = wan.block_causal_mask(device)
     frames = mask.view(wan.FRAMES, wan.FRAME_TOKENS, wan.FRAMES, wan.FRAME_TOKENS)
     frames[query_frame, :, key_frame].logical_not_()
@@ -29,7 +54,8 @@ def test_one_wrong_frame_in_the_mask_is_noticed(query_frame, key_frame, run, dev
         run()
 
 
-def test_a_last_chunk_placed_one_frame_late_is_noticed(run, monkeypatch):
+def test_a_last_chunk_placed_one_frame_late_is_noticed(run, reuse, monkeypatch):
+    reuse("in_one_pass")
     commit = wan.Stream.commit
 
     def commit_and_skip(stream):
