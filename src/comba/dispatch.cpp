@@ -2,8 +2,7 @@
 
 #include <optional>
 
-#include "comba/chunk/launch.h"
-#include "comba/recurrent/launch.h"
+#include "comba/kernels.h"
 #include "common/views.h"
 #include "runtime/gpu_call.h"
 #include "runtime/zero_tail.h"
@@ -22,8 +21,8 @@ bool is_chunked(const Args& args) {
 }
 
 template <class Args>
-void launch_chunked_for_device(const Args& args, GpuCall& call) {
-  with_arch(call.device().use_sm90, [&]<class Arch> { launch_chunked<Arch>(args, call); });
+void launch_chunk_for_device(const Args& args, GpuCall& call) {
+  with_arch(call.device().use_sm90, [&]<class Arch> { launch_chunk(Arch{}, args, call); });
 }
 
 /// A few tokens on a state: the time is that of moving the state, which the recurrent kernel does
@@ -43,7 +42,7 @@ void forward(CombaArgs args, GpuCall& call) {
     launch_zero_tail(args.o, *args.cu_seqlens, call);
   }
   if (has_sequences(args) && is_chunked(args)) {
-    launch_chunked_for_device(args, call);
+    launch_chunk_for_device(args, call);
   } else if (has_sequences(args)) {
     launch_recurrent(args, std::nullopt, call);
   }
@@ -62,7 +61,7 @@ void backward(CombaBackwardArgs args, GpuCall& call) {
     }
   }
   if (has_sequences(args) && is_chunked(args)) {
-    launch_chunked_for_device(args, call);
+    launch_chunk_for_device(args, call);
   } else if (has_sequences(args)) {
     launch_recurrent(args, call);
   }

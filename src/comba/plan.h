@@ -10,7 +10,8 @@ namespace longwave::comba {
 
 inline constexpr int kChunk = 64;
 
-/// With 256 keys, a block has no room to make T and A as well as to use them.
+/// With 256 keys, a block has no room for both the WY transform and the state recurrence, so a
+/// prepare pass does the first.
 constexpr bool has_prepare_pass(int key_dim) { return key_dim > 128; }
 
 struct Problem {
@@ -22,7 +23,7 @@ struct Problem {
 };
 
 /// Frags are narrow, with 64 value columns, or wide, with 128. A wide one reads the keys and
-/// inverts a chunk once for twice the columns; narrow ones are faster, and fill a GPU sooner.
+/// does the WY transform once for twice the columns; narrow ones are faster, and fill a GPU sooner.
 struct Plan {
   bool wide_summaries;
   bool wide;
@@ -90,7 +91,7 @@ constexpr Plan make_plan(const Problem& problem) {
   return model.time(wide) < model.time(narrow) ? wide : narrow;
 }
 
-/// The host does not know the lengths of packed sequences. The width suits even ones; the splits
+/// The host does not know the lengths of a varlen batch. The width suits even ones; the splits
 /// suit one long one, and cost nothing where they fall into short ones.
 constexpr Plan make_packed_plan(const Problem& as_one_sequence, std::int64_t sequences) {
   Problem even = as_one_sequence;

@@ -1,15 +1,10 @@
-// fp32 states in device memory: the caller's, and those at the splits of comba/chunk/segments.h.
+// fp32 states in device memory.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
-#include "comba/chunk/segments.h"
 #include "longwave/tensor.h"
-
-namespace longwave {
-class GpuCall;
-}
 
 namespace longwave::comba {
 
@@ -45,27 +40,5 @@ struct States {
             first.column_stride};
   }
 };
-
-/// Where the states of a call's segments come from.
-struct SegmentStates {
-  Segments segments;
-  States initial;
-  /// Z of the segment before each split, and after the scan the state there. Column j of M is
-  /// stored as column j - `transition_columns`.
-  States at_splits;
-  int transition_columns;
-  int heads;
-  int key_dim;
-  int value_dim;
-
-  [[nodiscard]] constexpr StateMatrix start_of(const Segment& segment, int head) const {
-    return segment.from_split < 0 ? initial(segment.sequence, head)
-                                  : at_splits(segment.from_split, head);
-  }
-};
-
-/// Turns each split's Z into M S + Z, where S is the state at the split before, if that is in the
-/// sequence.
-void launch_scan(const SegmentStates& states, GpuCall& call);
 
 }  // namespace longwave::comba

@@ -10,14 +10,14 @@
 
 namespace longwave::comba {
 
-/// Transposed and rounded, in squares of 8 value columns by 8 keys. A warp holds such a square in
-/// one register, and so writes a whole line at a time.
+/// Transposed and rounded, in core matrices of 8 value columns by 8 keys. A warp holds one in
+/// a single register, and so writes a whole line at a time.
 struct ChunkStates {
-  struct Square {
+  struct CoreMatrix {
     Pair pairs[kWarpThreads];
   };
 
-  Square* squares;  ///< (chunks, heads, column_groups, key_groups)
+  CoreMatrix* matrices;  ///< (chunks, heads, column_groups, key_groups)
   Groups chunks;
   int heads;
   int column_groups;
@@ -34,7 +34,7 @@ struct ChunkStates {
     constexpr int kAcross = Keys / 8;
     constexpr int kDown = kWarpgroupThreads / Keys;
     const int across = thread / 8 % kAcross;
-    const Square* first = squares + offset(chunk, head, column) + key / 8 + across;
+    const CoreMatrix* first = matrices + offset(chunk, head, column) + key / 8 + across;
 #pragma unroll
     for (int i = 0; i < Columns / 8; i += kDown) {
       const int down = i + thread / Keys;
@@ -45,26 +45,24 @@ struct ChunkStates {
   }
 };
 
-/// Writes a warp's 16 value columns of one sequence and head, in a pass that takes snapshots.
-template <bool Active>
+/// Writes a warp's 16 value columns of one sequence and head.
 class ChunkStateWriter {
  public:
   __device__ ChunkStateWriter(const ChunkStates& all, int sequence, int head, int column)
       : all_(all),
-        first_(Active ? all.squares + all.offset(all.chunks.first_number(sequence), head, column)
-                      : nullptr),
+        first_(all.matrices + all.offset(all.chunks.first_number(sequence), head, column)),
         halves_(all.column_groups - column / 8) {}
 
   template <int Frags>
-  __device__ void store(const Fragment (&blocks)[Frags], unsigned chunk, int first_key) const {
-    ChunkStates::Square* to = first_ + all_.offset(chunk * all_.chunks.number_step(), 0, 0);
+  __device__ void store(const Fragment (&state)[Frags], unsigned chunk, int first_key) const {
+    ChunkStates::CoreMatrix* to = first_ + all_.offset(chunk * all_.chunks.number_step(), 0, 0);
 #pragma unroll
-    for (int half = 0; half < 2 && Active; ++half, to += all_.key_groups) {
+    for (int half = 0; half < 2; ++half, to += all_.key_groups) {
       const int groups = half < halves_ ? all_.key_groups : 0;
 #pragma unroll
       for (int i = 0; i < 2 * Frags; ++i) {
         if (first_key / 8 + i < groups) {
-          to[first_key / 8 + i].pairs[lane_index()] = blocks[i / 2].pairs[i % 2 * 2 + half];
+          to[first_key / 8 + i].pairs[lane_index()] = state[i / 2].pairs[i % 2 * 2 + half];
         }
       }
     }
@@ -72,7 +70,7 @@ class ChunkStateWriter {
 
  private:
   const ChunkStates& all_;
-  ChunkStates::Square* first_;
+  ChunkStates::CoreMatrix* first_;
   int halves_;
 };
 

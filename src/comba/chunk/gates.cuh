@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <numbers>
 
+#include "comba/gates.cuh"
 #include "comba/plan.h"
 #include "common/sequences.h"
 #include "common/strided.h"
@@ -15,46 +16,6 @@ struct alignas(16) Gates {
   float log_decay[kChunk];  ///< G, the running sum of g inside the chunk, in base 2
   float log_seen[kChunk];   ///< the same for the state as the token reads it
   float beta[kChunk];
-};
-
-/// A tensor (B, T, HV) of fp32 or of the kernel's 16-bit type. Loading is apart from converting, so
-/// that several loads can be in flight.
-struct GateTensor {
-  Strided values;
-  bool is_float;
-
-  explicit GateTensor(const TensorView& view)
-      : values(view), is_float(view.dtype == DType::kFloat32) {}
-
-  [[nodiscard]] __device__ std::uint32_t load(int batch, int token, int head) const {
-    const std::int64_t index = values.index(batch, token, head);
-    return is_float ? __ldg(static_cast<const std::uint32_t*>(values.data) + index)
-                    : __ldg(static_cast<const std::uint16_t*>(values.data) + index);
-  }
-
-  template <class T>
-  [[nodiscard]] __device__ float convert(std::uint32_t bits) const {
-    const float narrow = unpack<T>(bits).x;
-    return is_float ? __uint_as_float(bits) : narrow;
-  }
-};
-
-/// The same for results.
-struct MutableGateTensor {
-  MutableStrided values;
-  bool is_float;
-
-  explicit MutableGateTensor(const MutableTensorView& view)
-      : values(view), is_float(view.dtype == DType::kFloat32) {}
-
-  template <class T>
-  __device__ void store(int batch, int token, int head, float x) const {
-    if (is_float) {
-      *values.at<float>(batch, token, head) = x;
-    } else {
-      *values.at<T>(batch, token, head) = static_cast<T>(x);
-    }
-  }
 };
 
 /// A warp's copy of a chunk's gates, two adjacent tokens a lane.

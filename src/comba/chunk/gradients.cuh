@@ -1,4 +1,6 @@
-// The gradients of one chunk and value head, from what the two walks left (see params.cuh).
+// The gradients of q, k, p and the gates for one chunk and value head. Its inputs are what the
+// recurrences of backward_passes.cuh stored: Y, Z, the state S at the chunk's start, and the
+// gradient dS' of the state at its end. F and H are the gradients of Q K^T and P K^T:
 //
 //     F  = scale lower(dO Y^T * E) B           H = -B strictly_lower(Z Y^T * E) B
 //     dQ = scale diag(d) dO S^T + F K
@@ -6,21 +8,23 @@
 //     dK = B diag(w) Y dS'^T + F^T Q + H^T P
 //     d_beta = diagonal of Z Y^T
 //
-// A gate scales a token's q and p as it divides its k, so the gradient of G_i is
-// q . dq + p . dp - k . dk, and d_g is its sum over the rest of the chunk. Most of that cancels,
-// and does so in fp32 because all three use the same rounded F and H.
+// G_i occurs only as a factor exp(G_i) on q_i and p_i and exp(-G_i) on k_i. So its gradient is
+// q_i . dq_i + p_i . dp_i - k_i . dk_i, and G_last also has that of the factor exp(G_last) on S'.
+// G is the running sum of g, so d_g_i is the sum of these from token i to the chunk's end. The dot
+// products largely cancel, and do so to fp32 precision because all use the same rounded F and H.
 //
-// Roles      A warpgroup for each of dQ, dK and dP, over a slice of the keys. Each loads its a.
-// Shared     The three tiles of keys, F and H, and two stages of value columns: 178 KB on Hopper
-//            and 82 KB elsewhere. The stages then serve the results on their way out.
-// Barriers   All three warpgroups sync_block at each stage, when F and H stand, and when the dots
-// do.
+// Roles      A warpgroup for each of dQ, dK and dP, over a slice of the keys. Each loads its own
+//            operands. The mainloop runs over the value columns.
+// Shared     The tiles of Q, K and P, F and H, and two stages of value columns: 178 KB on Hopper
+//            and 82 KB elsewhere. The epilogue stages the results in the mainloop's buffers.
+// Barriers   The whole block synchronises at each stage, once F and H are stored, and once the dot
+//            products are.
 #pragma once
 
+#include "comba/chunk/backward_passes.cuh"
 #include "comba/chunk/l2norm.cuh"
-#include "comba/chunk/params.cuh"
+#include "device/gemm.cuh"
 #include "device/global.cuh"
-#include "device/products.cuh"
 #include "device/sync.cuh"
 
 namespace longwave::comba {
@@ -28,11 +32,12 @@ namespace longwave::comba {
 enum Role : std::uint8_t { kDq, kDk, kDp, kRoles };
 
 inline constexpr int kGradientThreads = kRoles * kWarpgroupThreads;
-constexpr int kWidestKeySlice = kIsSm90<Arch> ? 128 : 64;
+template <class Arch>
+inline constexpr int kWidestKeySlice = kIsSm90<Arch> ? 128 : 64;
 
 struct GradientParams {
   Strided keys[kRoles];
-  Strided values[kRoles];         ///< dO, Y and C Z
+  Strided values[kRoles];         ///< dO, Y and applied * Z
   MutableStrided d_keys[kRoles];  ///< by value head
   GateTensor g, beta;
   MutableGateTensor d_g;  ///< by value head and slice
@@ -51,7 +56,7 @@ struct GradientParams {
   [[nodiscard]] constexpr const Groups& chunks() const { return states.chunks; }
 };
 
-template <class T, int Keys>
+template <class Arch, class T, int Keys>
 struct GradientShared {
   static constexpr int kColumns = kIsSm90<Arch> ? 64 : 32;
 
@@ -67,18 +72,18 @@ struct GradientShared {
     Tile<T, kFrag, Keys> results[kRoles][kWarpgroupWarps];
   };
   Gates gates;
-  alignas(16) float key_gains[kChunk];  ///< beta, and the key's reciprocal norm
+  alignas(16) float key_gains[kChunk];  ///< beta times the key's reciprocal norm
   float squared_norms[kRoles][kChunk];
   alignas(8) float dots[kRoles][kChunk];
   float d_last_gate[kWarpgroupWarps];  ///< each warp's part of the gradient of G_last
 };
 
 /// One warpgroup's work. Those of dQ and dP share their code.
-template <class T, int Keys, bool IsDk>
+template <class Arch, class T, int Keys, bool IsDk>
 class ChunkGradient {
  public:
-  __device__ ChunkGradient(const GradientParams& params, int role, int number, const Span& tokens)
-      : params_(params), role_(IsDk ? kDk : role), chunk_(number), tokens_(tokens) {}
+  __device__ ChunkGradient(const GradientParams& params, int role, int index, const Span& tokens)
+      : params_(params), role_(IsDk ? kDk : role), chunk_(index), tokens_(tokens) {}
 
   __device__ __forceinline__ void run() {
     start_loads();
@@ -100,7 +105,7 @@ class ChunkGradient {
   }
 
  private:
-  using Shared = GradientShared<T, Keys>;
+  using Shared = GradientShared<Arch, T, Keys>;
   static constexpr int kColumns = Shared::kColumns;
   static constexpr int kKeyFrags = Keys / kFrag;
 
@@ -158,7 +163,7 @@ class ChunkGradient {
     shared_.squared_norms[role_][thread_ / 2] = sum_over_lanes<2>(square);
   }
 
-  /// The products with a state, the two squares, and S . dS'.
+  /// Sums over the value columns: the GEMM with S or dS', dO Y^T or Z Y^T, and S . dS'.
   __device__ __forceinline__ void mainloop() {
 #pragma unroll 1
     for (int column = 0; column < params_.value_dim; column += kColumns) {
@@ -196,7 +201,7 @@ class ChunkGradient {
     sync_block();
   }
 
-  /// Of q or p, through F or H.
+  /// Forms F or H, and adds F K or H K.
   __device__ __forceinline__ void add_intra_chunk_dq_dp(const RowValues& norms) {
     const bool is_dp = role_ == kDp;
     const Gates& gates = shared_.gates;
@@ -230,14 +235,14 @@ class ChunkGradient {
     gemm_wait<0>(Arch{}, acc_);
   }
 
-  /// Of k, through both.
+  /// Adds F^T Q + H^T P.
   __device__ __forceinline__ void add_intra_chunk_dk() {
     const float total = shared_.gates.log_decay[kChunk - 1];
     const RowValues logs = RowValues::load(shared_.gates.log_decay + first_row_);
     const RowValues gains = RowValues::load(shared_.key_gains + first_row_);
     scale(acc_, RowValues{gains.x[0] * fast_exp2(total - logs.x[0]),
                           gains.x[1] * fast_exp2(total - logs.x[1])});
-    // Each of a row's four lanes has its whole dot.
+    // All four lanes of a row hold its dot product, hence the quarter.
     const RowValues dots = dots_with_inputs();
     shared_.d_last_gate[first_row_ / kFrag] =
         sum_over_lanes(state_dot_ * fast_exp2(total) + (dots.x[0] + dots.x[1]) / 4);
@@ -266,7 +271,8 @@ class ChunkGradient {
     return {row_sum(dots.x[0]), row_sum(dots.x[1])};
   }
 
-  /// Takes out the part along the row itself, unless the dots are only a slice's.
+  /// Projects out the component along the row. With several slices of keys the dot products are
+  /// partial, and reduce.cuh does that. A row of zeros gets the factor that it was denied.
   __device__ void l2norm_backward(const RowValues& squares, const RowValues& dots) {
     RowValues along;
     RowValues gain;
@@ -315,13 +321,13 @@ class ChunkGradient {
   /// One warp's work, two tokens a lane.
   __device__ void store_gate_gradients() const {
     const auto& dots = shared_.dots;
-    const auto of_log = [&](int token) {
+    const auto d_log_decay = [&](int token) {
       const int reader = params_.before_decay ? token + 1 : token;
       return dots[kDq][token] - dots[kDk][token] + (reader < kChunk ? dots[kDp][reader] : 0);
     };
     const int token = 2 * lane_index();
-    const float first = of_log(token);
-    float sum = first + of_log(token + 1);
+    const float first = d_log_decay(token);
+    float sum = first + d_log_decay(token + 1);
 #pragma unroll
     for (int distance = 1; distance < kWarpThreads; distance *= 2) {
       const float later = __shfl_down_sync(kAllLanes, sum, distance);
@@ -338,7 +344,7 @@ class ChunkGradient {
 
   const GradientParams& params_;
   int role_;
-  int chunk_;  ///< of the chunk
+  int chunk_;  ///< its number among all chunks
   Span tokens_;
   Shared& shared_ = shared_memory<Shared>();
   int head_ = static_cast<int>(blockIdx.x / params_.slices % params_.heads);
@@ -354,9 +360,9 @@ class ChunkGradient {
 template <class Arch, class T, int Keys>
 __global__ void __launch_bounds__(kGradientThreads, 1)
     chunk_gradients(const __grid_constant__ GradientParams params) {
-  static_assert(sizeof(GradientShared<T, Keys>) <= Arch::kSharedLimit);
-  const int number = static_cast<int>(blockIdx.x / params.slices / params.heads);
-  const Group chunk = params.chunks()[number];
+  static_assert(sizeof(GradientShared<Arch, T, Keys>) <= Arch::kSharedLimit);
+  const int index = static_cast<int>(blockIdx.x / params.slices / params.heads);
+  const Group chunk = params.chunks()[index];
   const Span span = params.chunks().sequences[chunk.sequence];
   if (chunk.index >= ceil_div(span.length, kChunk)) {
     return;
@@ -364,9 +370,9 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
   const int offset = chunk.index * kChunk;
   const Span tokens{span.batch, span.first + offset, min(span.length - offset, kChunk)};
   if (const int role = warp_index() / kWarpgroupWarps; role == kDk) {
-    ChunkGradient<T, Keys, true>(params, role, number, tokens).run();
+    ChunkGradient<Arch, T, Keys, true>(params, role, index, tokens).run();
   } else {
-    ChunkGradient<T, Keys, false>(params, role, number, tokens).run();
+    ChunkGradient<Arch, T, Keys, false>(params, role, index, tokens).run();
   }
 }
 

@@ -11,8 +11,8 @@ struct alignas(16) DiagonalScratch {
   float columns[kFrag][kFrag + 4];
 };
 
-/// Inverts a block on the diagonal in fp32, and writes the result in fp16 to block `index` of the
-/// diagonal of `tile`, transposed. Only the part of `lower` below its diagonal is read.
+/// Inverts a 16 x 16 submatrix on the diagonal in fp32, and writes it in fp16 to fragment `index`
+/// of the diagonal of `tile`, transposed. Only the part of `lower` below its diagonal is read.
 ///
 /// A lane solves for one column. All lanes read the same factors, and no read depends on a result,
 /// so the time is not a multiple of shared memory's latency, which wgmma makes long.
@@ -24,7 +24,8 @@ __device__ inline void invert_diagonal(const Accumulator& lower, DiagonalScratch
     scratch.columns[column_of(e)][row_of(e)] = e == 0 && lane_index() == 0 ? 1 : lower.x[e];
   }
   __syncwarp();
-  // The 1 is read back: as a constant, the identity would take 16 registers from chunk to chunk.
+  // The 1 is read from shared memory: a constant identity would be hoisted out of the mainloop,
+  // into 16 registers.
   const int column = lane_index() % kFrag;
   const float one = scratch.columns[0][0];
   float x[kFrag];
@@ -56,10 +57,11 @@ __device__ inline void invert_diagonal(const Accumulator& lower, DiagonalScratch
   __syncwarp();
 }
 
-/// Block row `index` of the inverse X, from right to left:  X_j = (sum over m > j of X_m N_mj) D_j.
-/// `factors` holds the blocks N_mj below its diagonal, and on it the transposes of the inverted
-/// blocks D_j. They are fp16 whatever the inputs are: their size is near 1, and bf16 has too few
-/// digits. Every row takes the same steps: the sum at its own block is replaced by the identity.
+/// Fragment row `index` of the inverse X, from right to left:  X_j = (sum over m > j of X_m N_mj)
+/// D_j. `factors` holds the submatrices N_mj below its diagonal, and on it the transposes of the
+/// inverted submatrices D_j. They are fp16 whatever the inputs are: their size is near 1, and bf16
+/// has too few digits. Every row takes the same steps: the sum at its own fragment is replaced by
+/// the identity.
 template <int Frags, class AnyTile>
 __device__ inline void invert_row(Accumulator (&row)[Frags], int index, const AnyTile& factors) {
   constexpr int kLast = Frags - 1;
@@ -78,14 +80,14 @@ __device__ inline void invert_row(Accumulator (&row)[Frags], int index, const An
   }
   row[kLast] = widen<Float16>(finished);
   const Pair unit = round_to<Float16>(identity()).pairs[0];
-  Accumulator sums[kLast] = {};
+  Accumulator acc[kLast] = {};
 #pragma unroll
   for (int j = kLast - 1; j >= 0; --j) {
 #pragma unroll
     for (int left = j; left >= 0; --left) {
-      mma<Float16>(sums[left], finished, operands[j + 1][left]);
+      mma<Float16>(acc[left], finished, operands[j + 1][left]);
     }
-    Fragment sum = round_to<Float16>(sums[j]);
+    Fragment sum = round_to<Float16>(acc[j]);
     if (j == index) {
       sum.pairs[0] = sum.pairs[3] = unit;
     }

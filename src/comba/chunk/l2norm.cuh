@@ -1,3 +1,4 @@
+// The l2 norms of the rows of a tile.
 #pragma once
 
 #include "comba/dispatch.h"
@@ -12,17 +13,17 @@ __device__ inline RowValues row_squares(const Tile<Float16, Rows, Columns>& tile
   RowValues sums{0, 0};
 #pragma unroll 4
   for (int column = 0; column < Columns; column += kFrag) {
-    const Accumulator block = widen<Float16>(load_fragment(tile, first_row, column));
+    const Accumulator x = widen<Float16>(load_fragment(tile, first_row, column));
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      sums.x[row_half(e)] += block.x[e] * block.x[e];
+      sums.x[row_half(e)] += x.x[e] * x.x[e];
     }
   }
   return {row_sum(sums.x[0]), row_sum(sums.x[1])};
 }
 
-/// bf16 has the range to sum squares in pairs of halves. Short chains keep the rounding errors
-/// small and unbiased, and they average out over a row. A product with ones adds the chains of all
+/// bf16 has the range to sum squares in packed 16-bit FMAs. Short chains keep the rounding errors
+/// small and unbiased, and they average out over a row. An MMA with ones adds the chains of all
 /// lanes: shuffles would queue for shared memory.
 template <int Rows, int Columns>
 __device__ inline RowValues row_squares(const Tile<BFloat16, Rows, Columns>& tile, int first_row) {

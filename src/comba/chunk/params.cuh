@@ -1,71 +1,52 @@
-// A walk takes a state through the chunks of a sequence. This is what both back ends know of it.
+// The chunked form of the recurrence, and what its kernels share on both architectures.
 //
 // With G the running sum of g in a chunk of 64 tokens, d_i = exp(G_i), w_j = exp(G_last - G_j),
 // E_ij = exp(G_i - G_j) and B = diag(beta):
 //
-//     M  = strictly_lower(P K^T * E)          A = scale lower(Q K^T * E)
-//     U  = (I + B M)^-1 B (V - diag(d) P S)   = B Y
-//     O  = scale diag(d) Q S + A U
+//     M  = strictly_lower(P K^T * E)
+//     T  = (I + B M)^-1 B                     A = scale lower(Q K^T * E)      the WY transform
+//     U  = T (V - diag(d) P S)
+//     O  = scale diag(d) Q S + A U                                            the state recurrence
 //     S' = d_last S + K^T diag(w) U
 //
-// and in reverse, with Z the gradient of U:
-//
-//     Z  = (I + B M)^-T (A^T dO + diag(w) K dS')
-//     dS = d_last dS' + Q^T diag(scale d) dO - P^T diag(d) B Z
-//
-// With `before_decay`, the terms in P use G_(i-1) in the place of G_i. Mixing makes A and the
-// inverse, T, which do not need the state. The rest is computed transposed, with the state in
-// registers, so that every product, rounded, is the next one's left operand.
+// With `before_decay`, the terms in P use G_(i-1) in the place of G_i. The WY transform does not
+// need the state, and so runs ahead of it. The recurrence is computed transposed, with S^T in
+// registers, so that each accumulator, rounded, is the A operand of the next GEMM.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
-#include "comba/chunk/chunk_states.cuh"
 #include "comba/chunk/gates.cuh"
-#include "comba/states.h"
+#include "comba/chunk/segments.h"
+#include "device/fragment.cuh"
+#include "longwave/comba.h"
+#include "runtime/gpu_call.h"
 
 namespace longwave::comba {
 
 inline constexpr int kChunkFrags = kChunk / kFrag;
 
-enum class Pass : std::uint8_t {
-  kSummarise,  ///< the transition and the state of the segment before each split
-  kOutput,     ///< from V to O, with T = (I + B M)^-1 B
-  kReplay,     ///< from V to Y and snapshots of S, with T = (I + M B)^-1
-  kReverse,    ///< from dO to C Z and snapshots of dS', with T = (I + B M)^-1 C; see `split_beta`
-};
-
-constexpr bool has_queries(Pass pass) { return pass == Pass::kOutput || pass == Pass::kReverse; }
-constexpr bool has_results(Pass pass) { return pass != Pass::kSummarise; }
-constexpr bool takes_snapshots(Pass pass) {
-  return pass == Pass::kReplay || pass == Pass::kReverse;
-}
-
-/// beta = applied * deferred. The reverse pass leaves applied * Z in d_v, which is then mostly
-/// final; but where beta is so small that Z would be lost, it is applied at the very end.
-struct BetaSplit {
-  float applied;
-  float deferred;
-};
-
-template <class T>
-__device__ inline BetaSplit split_beta(float beta) {
-  const bool is_small = fabsf(beta) < (kIsFloat16<T> ? 0x1p-4F : 0x1p-40F);
-  return {is_small ? 1 : beta, is_small ? beta : 1};
-}
-
-/// Each token's factors in the products with the state; they include the l2 norms.
+/// Each token's factors in the GEMMs with the state; they include the l2 norms.
 struct alignas(16) StateFactors {
   float read[kChunk];   ///< of P S
   float query[kChunk];  ///< of Q S
-  float write[kChunk];  ///< of U, on its way into the state
+  float write[kChunk];  ///< of U, in the state update
   float decay;          ///< of the state over the chunk
 };
 
-/// What the mixing of one chunk and head leaves in the workspace, as it stood in shared memory.
+/// The WY transform of one chunk and head as a prepare pass stores it: the bytes of shared memory.
 struct alignas(128) PreparedWy {
-  std::uint16_t wy[2][kChunk][kChunk];
+  std::uint16_t wy[2][kChunk][kChunk];  ///< T and A
   StateFactors factors;
+};
+
+/// The token-major tensors that a pass loads and stores.
+struct PassTensors {
+  TensorView q, k;
+  std::optional<TensorView> p;
+  TensorView values;
+  MutableTensorView result;
 };
 
 struct ChunkParams {
@@ -73,35 +54,54 @@ struct ChunkParams {
   SegmentStates states;
   States final;
   PreparedWy* prepared;  ///< by head and Segments::first_chunk
-  ChunkStates snapshots;
   int heads_per_key;
   int slices;  ///< blocks that share a segment and head
-  /// scale = exponent_scale * outer_scale. The first can join an exponent; the second is mostly 1.
+  /// scale = exponent_scale * outer_scale. The first is positive, and its log joins the decays'
+  /// exponents. The second is 1 unless the scale is negative, zero or extreme.
   float exponent_scale;
   float outer_scale;
   bool has_p;
   bool before_decay;
   bool l2norm;
 
-  template <Pass ThePass>
+  /// The (segment, head) pairs of a pass.
+  template <class Pass>
   [[nodiscard]] int segment_heads() const {
-    if constexpr (ThePass == Pass::kSummarise) {
-      return states.segments.splits() * states.heads;
-    } else {
-      return states.segments.count() * states.heads;
-    }
+    return (Pass::kSummary ? states.segments.splits() : states.segments.count()) * states.heads;
   }
-  [[nodiscard]] int columns(Pass pass) const {
-    return states.value_dim + (pass == Pass::kSummarise ? states.transition_columns : 0);
+  template <class Pass>
+  [[nodiscard]] int columns() const {
+    return states.value_dim + (Pass::kSummary ? states.transition_columns : 0);
   }
 };
 
-/// What one block computes.
+/// From the arguments of either direction.
+template <class Args>
+ChunkParams make_params(const Args& args, const SegmentStates& states, const States& final,
+                        bool prepares, GpuCall& call) {
+  const float scale = args.scale.value();
+  const bool is_usual = scale > 0x1p-20F && scale < 0x1p20F;
+  return {.g = GateTensor(args.g),
+          .beta = GateTensor(args.beta),
+          .states = states,
+          .final = final,
+          .prepared = call.allocate<PreparedWy>(
+              prepares ? states.heads * states.segments.most_chunks() : 0),
+          .heads_per_key = static_cast<int>(args.v.shape[2] / args.k.shape[2]),
+          .slices = 0,
+          .exponent_scale = is_usual ? scale : 1,
+          .outer_scale = is_usual ? 1 : scale,
+          .has_p = args.p.has_value(),
+          .before_decay = args.read == CombaRead::kBeforeDecay,
+          .l2norm = args.l2norm};
+}
+
+/// What one block computes: some value columns of one head, through the chunks of one segment.
 struct WorkItem {
   Segment segment;
   int split;  ///< that ends the segment, in a summary
   int head;   ///< of the values
-  /// Negative columns are those of the transition, and have values of zero.
+  /// Negative columns are those of the transition matrix, and have values of zero.
   int first_column;
   bool reversed;
   PreparedWy* prepared;  ///< of the first chunk
@@ -118,28 +118,69 @@ struct WorkItem {
     return {all.batch, all.first + offset, min(all.length - offset, kChunk)};
   }
 
-  /// A split that does not count has no work, and a first segment needs no transition.
+  /// An inactive split has no segment, and a first segment needs no transition matrix.
   [[nodiscard]] __device__ bool is_empty(int columns) const {
     return segment.sequence < 0 ||
            (segment.from_split < 0 && first_column < 0 && first_column <= -columns);
   }
 };
 
-/// A block takes `Columns` value columns. With none it only prepares, and as chunks then do not
-/// depend on each other, the blocks of a head share out its tokens.
-template <Pass ThePass, int Columns>
+/// Where a kernel waits for the one ahead of it, under programmatic dependent launch.
+enum class PdlWait : std::uint8_t {
+  kFirst,  ///< before it lets the next kernel start
+  kAfterPrologue,
+  kLast,  ///< it reads nothing of that kernel, and waits only so that its end implies that one's
+};
+
+/// Where a pass applies a token's beta.
+struct BetaFactors {
+  float inverse;  ///< on its column of the inverse
+  float read;     ///< on P S
+  float write;    ///< on U, in the state update
+};
+
+/// A pass is one launch of the recurrence. The kernels are templates on a struct that derives from
+/// this one and overrides what differs from the equations above.
+struct PassTraits {
+  using Params = ChunkParams;
+
+  static constexpr bool kQueries = false;  ///< loads Q and forms A
+  static constexpr bool kStoresResult = true;
+  static constexpr bool kSummary = false;  ///< finds what segments do to a state (segments.h)
+  static constexpr bool kReverse = false;  ///< goes from the last chunk to the first
+  static constexpr PdlWait kPdlWait = PdlWait::kAfterPrologue;
+  static constexpr unsigned kClusterSize = 1;
+
+  /// Inverts I + M B, in the place of I + B M.
+  static constexpr bool kBetaOnColumns = false;
+  template <class T>
+  __device__ static BetaFactors beta_factors(float beta) {
+    return {beta, 1, 1};
+  }
+
+  /// Is given a warp's rounded state at the start of each chunk.
+  struct StateSink {
+    __device__ StateSink(const ChunkParams& /*params*/, const WorkItem& /*work*/, int /*column*/) {}
+    template <int Frags>
+    __device__ void store(const Fragment (& /*state*/)[Frags], unsigned /*chunk*/,
+                          int /*first_key*/) const {}
+  };
+};
+
+/// A block takes `Columns` value columns. With none it only prepares the WY transform, whose chunks
+/// are independent, so the blocks of a head divide its tokens.
+template <class Pass, int Columns>
 __device__ WorkItem find_work_item(const ChunkParams& params) {
   const SegmentStates& states = params.states;
   const Segments& segments = states.segments;
   const int block = static_cast<int>(blockIdx.x);
   const int slice = block % params.slices;
   const int index = block / params.slices / states.heads;
-  constexpr bool kSummary = ThePass == Pass::kSummarise;
-  WorkItem work{.segment = kSummary ? segments.before(index) : segments[index],
+  WorkItem work{.segment = Pass::kSummary ? segments.before(index) : segments[index],
                 .split = index,
                 .head = block / params.slices % states.heads,
-                .first_column = slice * Columns - (kSummary ? states.transition_columns : 0),
-                .reversed = ThePass == Pass::kReverse && Columns > 0};
+                .first_column = slice * Columns - (Pass::kSummary ? states.transition_columns : 0),
+                .reversed = Pass::kReverse && Columns > 0};
   work.prepared =
       params.prepared + work.head * segments.most_chunks() + segments.first_chunk(work.segment);
   Span& span = work.segment.span;
@@ -149,7 +190,7 @@ __device__ WorkItem find_work_item(const ChunkParams& params) {
     work.prepared += skipped / kChunk;
     span = {span.batch, span.first + skipped, min(share, span.length - skipped)};
   }
-  // So that the compiler knows these to be equal in all lanes.
+  // Broadcast, so that the compiler knows these to be warp-uniform.
   for (int* x : {&span.batch, &span.first, &span.length, &work.head, &work.first_column}) {
     *x = __shfl_sync(kAllLanes, *x, 0);
   }

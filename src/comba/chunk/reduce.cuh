@@ -1,4 +1,4 @@
-// The last steps of the backward pass, which join what several blocks of gradients.cuh have left.
+// The last kernels of the backward pass, which add the partial results of gradients.cuh.
 #pragma once
 
 #include "comba/chunk/gradients.cuh"

@@ -1,5 +1,6 @@
-// A block chains the splits of one row and head for a few value columns, a thread for each key.
-#include "comba/states.h"
+// The scan over segment summaries (segments.h). A block takes a few value columns of one row and
+// head, a thread for each key.
+#include "comba/chunk/segments.h"
 #include "common/strided.h"
 #include "runtime/gpu_call.h"
 
@@ -20,7 +21,7 @@ __global__ void __launch_bounds__(kMostKeys, 1)
   const int head = static_cast<int>(blockIdx.y);
   const int first_split = static_cast<int>(blockIdx.z) * states.segments.splits_per_row;
 
-  // M has columns up to a multiple of 64. Those past K meet zeros here.
+  // M has columns up to a multiple of 64. Those past K are multiplied by these zeros.
   for (int row = key + states.key_dim; row < kMostKeys; row += states.key_dim) {
     for (float& x : previous[row]) {
       x = 0;

@@ -1,21 +1,26 @@
-// Sequences split in time, so that few heads can fill a GPU.
+// Sequences split in time into segments, so that few heads can fill a GPU.
 //
-// Each row of the batch has a split every `segment_tokens` tokens. A split counts only inside a
-// sequence that is longer than that. The recurrence is affine in the state, so a segment acts as S
-// -> M S + Z: one pass finds M and Z of the segment before each split, a scan chains them into the
-// state at each split, and then all segments run side by side. A sequence's first segment knows its
-// S, and goes straight to the state at its split.
+// Each row of the batch has a split point every `segment_tokens` tokens, which is active only
+// inside a sequence longer than that. The recurrence is affine in the state, so a segment acts as
+// S -> M S + Z. A summary pass finds M and Z of the segment before each split, a scan chains them
+// into the state at each split, and then all segments run in parallel. A sequence's first segment
+// knows its S, so its summary is the state at its split.
 #pragma once
 
 #include <algorithm>
 
 #include "comba/plan.h"
+#include "comba/states.h"
 #include "common/sequences.h"
+
+namespace longwave {
+class GpuCall;
+}
 
 namespace longwave::comba {
 
 struct Segment {
-  int sequence = -1;  ///< negative for a split that does not count
+  int sequence = -1;  ///< negative for an inactive split
   Span span{};
   int from_split = -1;  ///< negative at the sequence's start
   bool ends_sequence = false;
@@ -89,5 +94,47 @@ struct Segments {
             .ends_sequence = length == left};
   }
 };
+
+/// The state that each segment starts from.
+struct SegmentStates {
+  Segments segments;
+  States initial;
+  /// Z of the segment before each split, and after the scan the state there. Column j of M is
+  /// stored as column j - `transition_columns`.
+  States at_splits;
+  int transition_columns = 0;
+  int heads;
+  int key_dim;
+  int value_dim;
+
+  SegmentStates(const Segments& all, const TensorView& k, const TensorView& v, const States& first)
+      : segments(all),
+        initial(first),
+        heads(static_cast<int>(v.shape[2])),
+        key_dim(static_cast<int>(k.shape[3])),
+        value_dim(static_cast<int>(v.shape[3])) {}
+
+  [[nodiscard]] std::int64_t summary_floats() const {
+    return matrix_floats() * segments.splits() * heads;
+  }
+  void place_summaries(float* workspace) {
+    at_splits = {{workspace + transition_columns * key_dim, 1, key_dim},
+                 {heads * matrix_floats(), matrix_floats()}};
+  }
+
+  [[nodiscard]] constexpr StateMatrix start_of(const Segment& segment, int head) const {
+    return segment.from_split < 0 ? initial(segment.sequence, head)
+                                  : at_splits(segment.from_split, head);
+  }
+
+ private:
+  [[nodiscard]] std::int64_t matrix_floats() const {
+    return std::int64_t{transition_columns + value_dim} * key_dim;
+  }
+};
+
+/// Turns each split's Z into M S + Z, where S is the state at the split before, if that is in the
+/// sequence.
+void launch_scan(const SegmentStates& states, GpuCall& call);
 
 }  // namespace longwave::comba

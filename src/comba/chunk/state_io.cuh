@@ -1,4 +1,4 @@
-// The way of a state into a warp's registers and out again. Their rows are 16 value columns.
+// Loads and stores a warp's part of S^T: 16 value columns, by all keys.
 #pragma once
 
 #include "comba/chunk/params.cuh"
@@ -24,7 +24,7 @@ __device__ void for_each_element(Accumulator (&state)[Frags], const SegmentState
 }
 
 /// `state` is zero before.
-template <Pass ThePass, int Frags>
+template <class Pass, int Frags>
 __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& params,
                            const WorkItem& work, int first_column) {
   if (first_column < 0) {
@@ -33,20 +33,19 @@ __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& param
       state[i] = identity() * (kFrag * i == first_column + kFrag * Frags ? 1.0F : 0.0F);
     }
   } else if (const StateMatrix start = params.states.start_of(work.segment, work.head);
-             start.data != nullptr &&
-             (ThePass != Pass::kSummarise || work.segment.from_split < 0)) {
+             start.data != nullptr && (!Pass::kSummary || work.segment.from_split < 0)) {
     for_each_element(state, params.states, first_column, start,
                      [](float& x, float stored) { x = stored; });
   }
 }
 
-template <Pass ThePass, int Frags>
+template <class Pass, int Frags>
 __device__ void store_state(Accumulator (&state)[Frags], const ChunkParams& params,
                             const WorkItem& work, int first_column) {
-  const StateMatrix end =
-      ThePass == Pass::kSummarise  ? params.states.at_splits(work.split, work.head)
-      : work.segment.ends_sequence ? params.final(work.segment.sequence, work.head)
-                                   : StateMatrix{};
+  const StateMatrix end = Pass::kSummary ? params.states.at_splits(work.split, work.head)
+                          : work.segment.ends_sequence
+                              ? params.final(work.segment.sequence, work.head)
+                              : StateMatrix{};
   if (end.data != nullptr) {
     for_each_element(state, params.states, first_column, end,
                      [](float x, float& stored) { stored = x; });

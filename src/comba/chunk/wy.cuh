@@ -1,4 +1,5 @@
-// From P K^T and Q K^T to T, A and the state's factors, in a warpgroup. Warp r has block row r.
+// The WY transform of a chunk, in one warpgroup: from P K^T and Q K^T to T, A and the factors of
+// the state (params.cuh). Warp r has the 16 rows from 16 r on.
 #pragma once
 
 #include "comba/chunk/inverse.cuh"
@@ -13,13 +14,13 @@ struct WyTiles {
   Tile<T, kChunk, kChunk> t, a;
 };
 
-/// What a mixing warpgroup keeps to itself.
+/// Private to a WY warpgroup.
 struct WyScratch {
-  DiagonalScratch blocks[kWarpgroupWarps];
+  DiagonalScratch diagonals[kWarpgroupWarps];
   float key_logs[kChunk];  ///< G_j plus the log of key j's norm
 };
 
-/// Right of its diagonal, A is written only here.
+/// Once for each stage: the mainloop never writes the fragments of A above its diagonal.
 template <class T>
 __device__ void clear_upper_triangle(WyTiles<T>& wy, int row) {
   for (int j = row + 1; j < kChunkFrags; ++j) {
@@ -32,6 +33,10 @@ struct Norms {
   RowValues q{1, 1};
   RowValues k{1, 1};
   RowValues p{1, 1};
+
+  __device__ static Norms of_squares(const Norms& squares) {
+    return {reciprocal_norms(squares.q), reciprocal_norms(squares.k), reciprocal_norms(squares.p)};
+  }
 };
 
 /// With F_ij = 2^(log_query_i - key_log_j), which is E_ij times the scale and the norms of q and k,
@@ -55,8 +60,8 @@ struct RowGates {
         total(gates.log_decay[kChunk - 1]) {}
 };
 
-/// A key's norm joins its decay, and so costs nothing for each element. The warpgroup must meet
-/// before it reads `scratch.key_logs`.
+/// A key's norm joins the exponent of its decay, and so costs nothing for each element. The
+/// warpgroup must synchronise before it pk `scratch.key_logs`.
 __device__ inline void store_key_logs(const RowValues& norms, const RowGates& gates,
                                       int first_token, WyScratch& scratch) {
   for (const int e : {0, 2}) {
@@ -65,7 +70,7 @@ __device__ inline void store_key_logs(const RowValues& norms, const RowGates& ga
 }
 
 /// Also fills in the warp's part of `state`; the four lanes of a row write the same values.
-template <class T, Pass ThePass>
+template <class T, class Pass>
 __device__ RowFactors make_factors(const RowGates& gates, const Norms& norms,
                                    const ChunkParams& params, int first_token,
                                    StateFactors& state) {
@@ -80,11 +85,11 @@ __device__ RowFactors make_factors(const RowGates& gates, const Norms& norms,
     const float beta = gates.beta.x[row];
     const float read = fast_exp2(log_seen) * norms.p.x[row];
     const float write = fast_exp2(gates.total - log_decay) * norms.k.x[row];
-    rows.read.x[row] = (ThePass == Pass::kReplay ? -1 : -beta) * norms.p.x[row] *
+    rows.read.x[row] = (Pass::kBetaOnColumns ? -1 : -beta) * norms.p.x[row] *
                        fast_exp2(log_seen - rows.log_query.x[row]);
-    state.read[token] = ThePass == Pass::kReverse ? -split_beta<T>(beta).deferred * read : read;
+    state.read[token] = Pass::template beta_factors<T>(beta).read * read;
     state.query[token] = fast_exp2(log_decay) * query * params.outer_scale;
-    state.write[token] = ThePass == Pass::kReplay ? beta * write : write;
+    state.write[token] = Pass::template beta_factors<T>(beta).write * write;
   }
   if (first_token == 0) {
     state.decay = fast_exp2(gates.total);
@@ -92,38 +97,38 @@ __device__ RowFactors make_factors(const RowGates& gates, const Norms& norms,
   return rows;
 }
 
-/// Turns block row `row` of P K^T and Q K^T into that of T and A.
-template <Pass ThePass, class T>
-__device__ void wy_transform(const Accumulator (&reads)[kChunkFrags],
-                             const Accumulator (&scores)[kChunkFrags], const RowFactors& rows,
+/// Turns fragment row `row` of P K^T and Q K^T into that of T and A.
+template <class Pass, class T>
+__device__ void wy_transform(const Accumulator (&pk)[kChunkFrags],
+                             const Accumulator (&qk)[kChunkFrags], const RowFactors& rows,
                              const float* key_logs, const Gates& gates, int row, WyTiles<T>& wy,
                              DiagonalScratch& scratch, const NamedBarrier& warpgroup) {
   const auto decay_of = [&](int j) {
     const auto earlier = ColumnValues::load(key_logs + kFrag * j);
     const Accumulator decay =
         generate([&](int e) { return fast_exp2(rows.log_query[e] - earlier[e]); });
-    return ThePass == Pass::kReplay ? decay * ColumnValues::load(gates.beta + kFrag * j) : decay;
+    return Pass::kBetaOnColumns ? decay * ColumnValues::load(gates.beta + kFrag * j) : decay;
   };
 
-  // Until the end, T's slot holds the inversion's operands. From the diagonal on, what this loop
-  // stores there is of no use.
+  // Until the end, T's tile holds the operands of the inversion. The loop is the same for every
+  // row: what it stores there from the diagonal on is never read.
 #pragma unroll
   for (int j = 0; j < kChunkFrags - 1; ++j) {
     const Accumulator decay = decay_of(j);
-    store_fragment(wy.t, kFrag * row, kFrag * j, round_to<Float16>(reads[j] * decay * rows.read));
-    if constexpr (has_queries(ThePass)) {
-      // A block at or right of the diagonal goes to the diagonal, which is replaced below.
-      store_fragment(wy.a, kFrag * row, kFrag * min(j, row), round_to<T>(scores[j] * decay));
+    store_fragment(wy.t, kFrag * row, kFrag * j, round_to<Float16>(pk[j] * decay * rows.read));
+    if constexpr (Pass::kQueries) {
+      // A fragment on or right of the diagonal goes to the diagonal, which is replaced below.
+      store_fragment(wy.a, kFrag * row, kFrag * min(j, row), round_to<T>(qk[j] * decay));
     }
   }
   const Accumulator decay = decay_of(row);
-  if constexpr (has_queries(ThePass)) {
-    const Accumulator a = choose(scores, row) * decay;
+  if constexpr (Pass::kQueries) {
+    const Accumulator a = choose(qk, row) * decay;
     store_fragment(
         wy.a, kFrag * row, kFrag * row,
         round_to<T>(generate([&](int e) { return column_of(e) <= row_of(e) ? a.x[e] : 0; })));
   }
-  invert_diagonal(choose(reads, row) * decay * rows.read, scratch, wy.t, row);
+  invert_diagonal(choose(pk, row) * decay * rows.read, scratch, wy.t, row);
 
   Accumulator inverse[kChunkFrags];
   warpgroup.arrive_and_wait();
@@ -134,7 +139,7 @@ __device__ void wy_transform(const Accumulator (&reads)[kChunkFrags],
 #pragma unroll
   for (int j = 0; j < kChunkFrags; ++j) {
     for (float& x : beta[j].x) {
-      x = ThePass == Pass::kReplay ? 1 : ThePass == Pass::kReverse ? split_beta<T>(x).applied : x;
+      x = Pass::template beta_factors<T>(x).inverse;
     }
     store_fragment(wy.t, kFrag * row, kFrag * j, round_to<T>(inverse[j] * beta[j]));
   }

@@ -15,7 +15,7 @@
 #include <cstdint>
 
 #include "comba/dispatch.h"
-#include "comba/recurrent/launch.h"
+#include "comba/kernels.h"
 #include "comba/states.h"
 #include "common/sequences.h"
 #include "common/strided.h"

@@ -12,9 +12,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "comba/chunk/gates.cuh"
 #include "comba/dispatch.h"
-#include "comba/recurrent/launch.h"
+#include "comba/gates.cuh"
+#include "comba/kernels.h"
 #include "comba/states.h"
 #include "common/alignment.h"
 #include "common/sequences.h"

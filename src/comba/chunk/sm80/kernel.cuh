@@ -1,96 +1,100 @@
-// A walk on mma.sync: a block takes 64 value columns of one head through a segment's prepared
-// chunks. The equations are in chunked/params.cuh.
+// The state recurrence on mma.sync: a block takes 64 value columns of one head through the chunks
+// of a segment, whose WY transform prepare.cuh has stored. The equations are in ../params.cuh, and
+// those of a reverse pass in ../backward_passes.cuh.
 //
-// Roles      Four warps hold 16 columns of the state each, and all help to load.
-// Shared     Eight tiles of the pipeline: 67 KB.
-// Barriers   The whole block meets at each tile.
+// Roles      Four warps hold 16 columns of the state each, and all issue the loads.
+// Shared     Eight stages of a tile: 67 KB.
+// Barriers   The whole block synchronises once for every two tiles.
 #pragma once
 
 #include "comba/chunk/sm80/pipeline.cuh"
 #include "comba/chunk/state_io.cuh"
 #include "device/global.cuh"
-#include "device/products.cuh"
+#include "device/sm80/gemm.cuh"
 
 namespace longwave::comba::sm80 {
 
 inline constexpr int kRecurrenceStages = 8;
 
-constexpr LoadOrder recurrence_order(Pass pass, int panels) {
+template <class Pass>
+constexpr LoadOrder recurrence_order(int panels) {
   using enum Source;
-  switch (pass) {
-    case Pass::kOutput:
-      return LoadOrder{}.then({kP, kQ}, panels).then({kValues, kT, kA}).then({kK}, panels);
-    case Pass::kReverse:
-      return LoadOrder{}.then({kK}, panels).then({kValues, kA, kT}).then({kQ, kP}, panels);
-    default:
-      return LoadOrder{}.then({kP}, panels).then({kValues, kT}).then({kK}, panels);
+  if (Pass::kReverse) {
+    return LoadOrder{}.then({kK}, panels).then({kValues, kA, kT}).then({kQ, kP}, panels);
   }
+  if (Pass::kQueries) {
+    return LoadOrder{}.then({kP, kQ}, panels).then({kValues, kT, kA}).then({kK}, panels);
+  }
+  return LoadOrder{}.then({kP}, panels).then({kValues, kT}).then({kK}, panels);
 }
 
-/// sums += a b^T, or a b, for a lower triangular b
+/// acc += a b^T, or a b, for a lower triangular b
 template <bool Transposed, class T>
-__device__ void add_triangular(Accumulator (&sums)[kChunkFrags], const Fragment (&a)[kChunkFrags],
-                               const Square<T>& b) {
+__device__ void add_triangular(Accumulator (&acc)[kChunkFrags], const Fragment (&a)[kChunkFrags],
+                               const PanelTile<T>& b) {
 #pragma unroll
   for (int i = 0; i < kChunkFrags; ++i) {
 #pragma unroll
     for (int j = 0; j < kChunkFrags; ++j) {
       if (Transposed && j >= i) {
-        mma<T>(sums[j], a[i], load_b_transposed(b, kFrag * j, kFrag * i));
+        mma<T>(acc[j], a[i], load_b_transposed(b, kFrag * j, kFrag * i));
       } else if (!Transposed && j <= i) {
-        mma<T>(sums[j], a[i], load_b(b, kFrag * i, kFrag * j));
+        mma<T>(acc[j], a[i], load_b(b, kFrag * i, kFrag * j));
       }
     }
   }
 }
 
-template <class T, int KeyDim, Pass ThePass>
+template <class T, int KeyDim, class Pass>
 class Mainloop {
  public:
-  __device__ Mainloop(const Params& params, const WorkItem& work)
+  using KernelParams = Params<typename Pass::Params>;
+
+  __device__ Mainloop(const KernelParams& params, const WorkItem& work)
       : params_(params),
         work_(work),
         pipeline_(params, work, shared_memory<PipelineStorage<T, kRecurrenceStages>>()) {}
 
   __device__ __forceinline__ void run() {
-    load_state<ThePass>(state_, params_, work_, first_column_);
+    load_state<Pass>(state_, params_, work_, first_column_);
 #pragma unroll 1
     for (; step_ < work_.chunks(); ++step_) {
       position_ = 0;
-      if constexpr (ThePass == Pass::kReverse) {
+      if constexpr (Pass::kReverse) {
         step_back();
       } else {
         step_forward();
       }
     }
-    store_state<ThePass>(state_, params_, work_, first_column_);
+    store_state<Pass>(state_, params_, work_, first_column_);
   }
 
  private:
   static constexpr int kPanels = KeyDim / kPanel;
+  static constexpr bool kOutput = Pass::kQueries && !Pass::kReverse;
   using Panel = Accumulator[kPanel / kFrag];
-  using Sum = Accumulator[kChunkFrags];
+  using ChunkAccumulator = Accumulator[kChunkFrags];
   using Operand = Fragment[kChunkFrags];
 
-  __device__ __forceinline__ const Square<T>& next() { return pipeline_.next(step_, position_); }
+  __device__ __forceinline__ const PanelTile<T>& next() { return pipeline_.next(step_, position_); }
   __device__ Panel& panel(int index) { return reinterpret_cast<Panel*>(state_)[index]; }
 
   /// The state times the next tiles of keys, and for outputs times those of queries between them.
-  __device__ __forceinline__ void read_state(Sum& reads, Sum& output) {
+  __device__ __forceinline__ void read_state(ChunkAccumulator& reads, ChunkAccumulator& output) {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
       Operand rounded;
       round_to<T>(rounded, panel(i));
-      chunk_states_.store(rounded, work_.chunk_at(step_), kPanel * i);
-      gemm_abt<Acc::kAdd>(Arch{}, reads, rounded, next());
-      if constexpr (ThePass == Pass::kOutput) {
-        gemm_abt<Acc::kAdd>(Arch{}, output, rounded, next());
+      sink_.store(rounded, work_.chunk_at(step_), kPanel * i);
+      gemm_abt<Acc::kAdd>(Sm80{}, reads, rounded, next());
+      if constexpr (kOutput) {
+        gemm_abt<Acc::kAdd>(Sm80{}, output, rounded, next());
       }
     }
   }
 
   __device__ __forceinline__ void load_values(Operand& values) {
-    const Square<T>& tile = next();
+    const PanelTile<T>& tile = next();
 #pragma unroll
     for (int j = 0; j < kChunkFrags; ++j) {
       values[j] = load_transposed(tile, kFrag * j, first_column_ - work_.first_column);
@@ -98,19 +102,19 @@ class Mainloop {
   }
 
   /// x = x T^T, or x T
-  __device__ __forceinline__ void solve(Sum& x) {
+  __device__ __forceinline__ void solve(ChunkAccumulator& x) {
     Operand rounded;
     round_to<T>(rounded, x);
-    for (Accumulator& block : x) {
-      block = {};
+    for (Accumulator& frag : x) {
+      frag = {};
     }
-    add_triangular<ThePass != Pass::kReverse>(x, rounded, next());
+    add_triangular<!Pass::kReverse>(x, rounded, next());
   }
 
-  __device__ void store(const Sum& results) const {
+  __device__ void epilogue(const ChunkAccumulator& results) const {
     const Span tokens = work_.tokens(step_);
     const std::int64_t stride = params_.o.strides[1];
-    T* first_row = params_.o.at<T>(tokens.batch, tokens.first, work_.head) + first_column_;
+    T* first_row = params_.o.template at<T>(tokens.batch, tokens.first, work_.head) + first_column_;
 #pragma unroll
     for (int j = 0; j < kChunkFrags; ++j) {
       const Fragment rows[1] = {transposed(round_to<T>(results[j]))};
@@ -121,8 +125,8 @@ class Mainloop {
 
   __device__ __forceinline__ void step_forward() {
     const StateFactors& factors = pipeline_.factors(step_);
-    Sum update = {};  // first P S, then the residual, then U or Y
-    Sum output = {};
+    ChunkAccumulator update = {};  // first P S, then the residual, then U or Y
+    ChunkAccumulator output = {};
     read_state(update, output);
     Operand operand;
     load_values(operand);
@@ -133,34 +137,34 @@ class Mainloop {
       update[j] = generate([&](int e) { return v[e] - read[e] * update[j][e]; });
     }
     solve(update);
-    if constexpr (ThePass == Pass::kOutput) {
+    if constexpr (kOutput) {
       scale_columns(output, factors.query);
       round_to<T>(operand, update);
       add_triangular<true>(output, operand, next());
     }
-    if constexpr (has_results(ThePass)) {
-      store(ThePass == Pass::kOutput ? output : update);
+    if constexpr (Pass::kStoresResult) {
+      epilogue(kOutput ? output : update);
     }
     round_columns<T>(operand, update, factors.write);
     scale(state_, factors.decay);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      gemm_ab<Acc::kAdd>(Arch{}, panel(i), operand, next());
+      gemm_ab<Acc::kAdd>(Sm80{}, panel(i), operand, next());
     }
   }
 
   __device__ __forceinline__ void step_back() {
     const StateFactors& factors = pipeline_.factors(step_);
-    Sum update = {};  // first K dS, then the gradient of U from outside, then C Z
+    ChunkAccumulator update = {};  // first K dS, then the right-hand side of Z, then applied * Z
     read_state(update, update);
     Operand d_o;
     load_values(d_o);
     scale_columns(update, factors.write);
     add_triangular<false>(update, d_o, next());
     solve(update);
-    store(update);
-    Operand erased;
-    round_columns<T>(erased, update, factors.read);
+    epilogue(update);
+    Operand for_p;
+    round_columns<T>(for_p, update, factors.read);
 #pragma unroll
     for (int j = 0; j < kChunkFrags; ++j) {
       d_o[j] = round_to<T>(widen<T>(d_o[j]) * ColumnValues::load(factors.query + kFrag * j));
@@ -168,28 +172,27 @@ class Mainloop {
     scale(state_, factors.decay);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      gemm_ab<Acc::kAdd>(Arch{}, panel(i), d_o, next());
-      gemm_ab<Acc::kAdd>(Arch{}, panel(i), erased, next());
+      gemm_ab<Acc::kAdd>(Sm80{}, panel(i), d_o, next());
+      gemm_ab<Acc::kAdd>(Sm80{}, panel(i), for_p, next());
     }
   }
 
-  const Params& params_;
+  const KernelParams& params_;
   const WorkItem& work_;
-  TilePipeline<T, kRecurrenceStages, recurrence_order(ThePass, kPanels)> pipeline_;
+  TilePipeline<T, kRecurrenceStages, recurrence_order<Pass>(kPanels), KernelParams> pipeline_;
   int first_column_ = work_.first_column + kFrag * warp_index();
-  ChunkStateWriter<takes_snapshots(ThePass)> chunk_states_{
-      params_.snapshots, work_.segment.sequence, work_.head, first_column_};
+  typename Pass::StateSink sink_{params_, work_, first_column_};
   Accumulator state_[KeyDim / kFrag] = {};
   unsigned step_ = 0;
   int position_ = 0;
 };
 
-template <class T, int KeyDim, Pass ThePass>
+template <class T, int KeyDim, class Pass>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
-    comba_chunk(const __grid_constant__ Params params) {
-  const WorkItem work = find_work_item<ThePass, kPanel>(params);
+    comba_chunk(const __grid_constant__ Params<typename Pass::Params> params) {
+  const WorkItem work = find_work_item<Pass, kPanel>(params);
   if (!work.is_empty(kPanel)) {
-    Mainloop<T, KeyDim, ThePass>(params, work).run();
+    Mainloop<T, KeyDim, Pass>(params, work).run();
   }
 }
 

@@ -1,4 +1,4 @@
-// Launches the passes of a walk on mma.sync.
+// Launches the passes of the chunk kernel on mma.sync.
 #pragma once
 
 #include "comba/chunk/sm80/kernel.cuh"
@@ -7,8 +7,8 @@
 
 namespace longwave::comba::sm80 {
 
-/// All its blocks are narrow.
-template <class T, int KeyDim>
+/// Has the interface of sm90::Launcher. All blocks are narrow, and no launch uses PDL.
+template <class T, int KeyDim, class PassParams>
 class Launcher {
  public:
   static constexpr bool kPrepares = true;
@@ -17,37 +17,43 @@ class Launcher {
     return make_plan(problem, false);
   }
 
-  Launcher(const ChunkParams& params, const CombaArgs& args, GpuCall& call)
-      : params_{params,          Strided(args.q),
-                Strided(args.k), Strided(args.p.value_or(args.k)),
-                Strided(args.v), MutableStrided(args.o)},
+  Launcher(const PassParams& params, const PassTensors& tensors, GpuCall& call)
+      : params_{params,
+                {Strided(tensors.q), Strided(tensors.k), Strided(tensors.p.value_or(tensors.k)),
+                 Strided(tensors.values), MutableStrided(tensors.result)}},
         call_(call) {}
 
-  template <Pass ThePass>
+  template <class Pass>
   void prepare() {
     constexpr int kBlocksPerMultiprocessor = 8;
     params_.slices = ceil_div(kBlocksPerMultiprocessor * call_.device().multiprocessors,
-                              params_.segment_heads<ThePass>());
-    launch<ThePass>(comba_prepare<T, KeyDim, ThePass>, sizeof(PrepareStorage<T>));
+                              params_.template segment_heads<Pass>());
+    launch<Pass>(comba_prepare<T, KeyDim, Pass>, sizeof(PrepareStorage<T>));
   }
 
-  template <Pass ThePass>
-  void run(bool /*wide*/) {
-    params_.slices = ceil_div(params_.columns(ThePass), kPanel);
-    launch<ThePass>(comba_chunk<T, KeyDim, ThePass>, sizeof(PipelineStorage<T, kRecurrenceStages>));
+  template <class Pass, bool Wide>
+  void run(bool /*pdl*/) {
+    params_.slices = ceil_div(params_.template columns<Pass>(), kPanel);
+    launch<Pass>(comba_chunk<T, KeyDim, Pass>, sizeof(PipelineStorage<T, kRecurrenceStages>));
+  }
+
+  template <class Pass>
+  void run(bool /*wide*/, bool pdl) {
+    run<Pass, false>(pdl);
   }
 
  private:
-  template <Pass ThePass>
-  void launch(void (*kernel)(Params), std::size_t shared_bytes) {
+  template <class Pass>
+  void launch(void (*kernel)(Params<PassParams>), std::size_t shared_bytes) {
+    const unsigned segment_heads = params_.template segment_heads<Pass>();
     call_.launch(kernel,
-                 {.grid = static_cast<unsigned>(params_.segment_heads<ThePass>()) * params_.slices,
+                 {.grid = segment_heads * params_.slices,
                   .threads = kWarpgroupThreads,
                   .shared_bytes = shared_bytes},
                  params_);
   }
 
-  Params params_;
+  Params<PassParams> params_;
   GpuCall& call_;
 };
 

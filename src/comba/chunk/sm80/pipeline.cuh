@@ -1,5 +1,5 @@
-// Everything that a portable block reads is a tile of 64 by 64, and it reads them in a fixed order.
-// They pass through one ring, so shared memory does not grow with K.
+// The cp.async pipeline of the mma.sync kernels. All that a block reads is tiles of 64 x 64, in a
+// fixed order. They share one set of stages, so shared memory does not grow with K.
 #pragma once
 
 #include <algorithm>
@@ -13,12 +13,15 @@ namespace longwave::comba::sm80 {
 inline constexpr int kPanel = 64;  ///< keys, or value columns
 
 template <class T>
-using Square = Tile<T, kChunk, kPanel>;
+using PanelTile = Tile<T, kChunk, kPanel>;
 
-struct Params : ChunkParams {
+struct Tensors {
   Strided q, k, p, v;
   MutableStrided o;
 };
+
+template <class PassParams>
+struct Params : PassParams, Tensors {};
 
 enum class Source : std::uint8_t { kQ, kK, kP, kValues, kT, kA };
 
@@ -42,40 +45,41 @@ struct LoadOrder {
   }
 };
 
-/// The thread's pieces of a tile's blocks on and below the diagonal, as offsets in bytes.
+/// The thread's 16-byte vectors of a tile's fragments on and below the diagonal, as offsets in
+/// bytes.
 template <class Visit>
 __device__ void for_lower_vectors(Visit visit) {
-  const unsigned column_block = (threadIdx.x % 8 ^ threadIdx.x / 8 % 8) / 2;
+  const unsigned column_frag = (threadIdx.x % 8 ^ threadIdx.x / 8 % 8) / 2;
 #pragma unroll
-  for (unsigned row_block = 0; row_block < kChunkFrags; ++row_block) {
-    if (column_block <= row_block) {
-      visit(16 * (row_block * kWarpgroupThreads + threadIdx.x));
+  for (unsigned row_frag = 0; row_frag < kChunkFrags; ++row_frag) {
+    if (column_frag <= row_frag) {
+      visit(16 * (row_frag * kWarpgroupThreads + threadIdx.x));
     }
   }
 }
 
 template <class T, int Stages>
 struct PipelineStorage {
-  Square<T> tiles[Stages];
+  PanelTile<T> tiles[Stages];
   StateFactors factors[4];  ///< of the steps in flight
   /// Of the block's first token in Q, K, P and the values. Registers are too few to keep them.
   const T* first_rows[4];
 };
 
-template <class T, int Stages, LoadOrder Order>
+template <class T, int Stages, LoadOrder Order, class KernelParams>
 class TilePipeline {
  public:
-  __device__ TilePipeline(const Params& params, const WorkItem& work,
+  __device__ TilePipeline(const KernelParams& params, const WorkItem& work,
                           PipelineStorage<T, Stages>& shared)
       : params_(params), work_(work), shared_(shared) {
     if (threadIdx.x == 0) {
       const Span& span = work.segment.span;
       const int key_head = work.head / params.heads_per_key;
-      shared.first_rows[0] = params.q.at<T>(span.batch, span.first, key_head);
-      shared.first_rows[1] = params.k.at<T>(span.batch, span.first, key_head);
-      shared.first_rows[2] = params.p.at<T>(span.batch, span.first, key_head);
+      shared.first_rows[0] = params.q.template at<T>(span.batch, span.first, key_head);
+      shared.first_rows[1] = params.k.template at<T>(span.batch, span.first, key_head);
+      shared.first_rows[2] = params.p.template at<T>(span.batch, span.first, key_head);
       shared.first_rows[3] =
-          params.v.at<T>(span.batch, span.first, work.head) + max(work.first_column, 0);
+          params.v.template at<T>(span.batch, span.first, work.head) + max(work.first_column, 0);
     }
     __syncthreads();
 #pragma unroll
@@ -86,7 +90,7 @@ class TilePipeline {
 
   /// The next tile, which lasts until the next call. `position` counts the calls within a step of
   /// the params, and is a constant once loops are unrolled.
-  __device__ __forceinline__ const Square<T>& next(unsigned step, int& position) {
+  __device__ __forceinline__ const PanelTile<T>& next(unsigned step, int& position) {
     if (position % kBatch == 0) {
       cp_async_wait<Stages - 2 * kBatch>();
       __syncthreads();
@@ -106,11 +110,11 @@ class TilePipeline {
   }
 
  private:
-  __device__ __forceinline__ void start(unsigned step, int position, unsigned slot) {
+  __device__ __forceinline__ void start(unsigned step, int position, unsigned stage) {
     constexpr LoadOrder kOrder = Order;
     const auto [source, panel] = kOrder.items[position];
     const int thread = static_cast<int>(threadIdx.x);
-    Square<T>& tile = shared_.tiles[slot];
+    PanelTile<T>& tile = shared_.tiles[stage];
     const auto load = [&](const Strided& from, int column, int columns) {
       const unsigned token = work_.chunk_at(step) * kChunk;
       const T* first_row = shared_.first_rows[static_cast<int>(source)];
@@ -140,13 +144,13 @@ class TilePipeline {
     cp_async_commit();
   }
 
-  /// The tiles that arrive at one meeting of the block; a step's last batch may have fewer.
+  /// The tiles that arrive at one barrier; a step's last batch may have fewer.
   static constexpr int kBatch = Stages / 4;
   static constexpr int kLastBatch = (Order.size - 1) % kBatch + 1;
   static constexpr bool kWithFactors =
       std::ranges::count(Order.items, Source::kT, &LoadOrder::Item::source) > 0;
 
-  const Params& params_;
+  const KernelParams& params_;
   const WorkItem& work_;
   PipelineStorage<T, Stages>& shared_;
   unsigned taken_ = 0;

@@ -1,51 +1,154 @@
-// A walk on Hopper: a block takes 64 or 128 value columns of one head through a segment's chunks.
-// The equations are in comba/chunk/params.cuh.
+// Comba's chunk kernel on Hopper. A block takes 64 or 128 value columns of one head through the
+// chunks of a segment. The equations are in ../params.cuh, the WY transform's tile maths in
+// ../wy.cuh, and the GEMMs of one chunk of the recurrence in recurrence.cuh.
 //
-// Roles      move.cuh   One thread loads Q, K and P; one loads V and stores O; two warps take turns
-//                       at summing gates.
-//            mix.cuh    Up to three warpgroups take turns at T and A, which do not need the state.
-//                       At K = 256 they do so in a pass of their own, and a thread loads the
-//                       result.
-//            recur.cuh  One or two warpgroups hold S^T in registers, and do the rest.
-// Shared     Two to five stages of Q, K and P (48 KB at K = 128); up to three of T and A (16 KB),
-//            and of V (8 KB a recurring warpgroup), which O overwrites.
-// Barriers   readers: Q and P, filled by TMA; drained once the recurring warps have read the state.
-//            keys:    K, filled by TMA and a gate warp; drained once they have updated it.
-//            norms:   filled by the recurring warps of a wide block; drained with the keys.
-//            wy:  filled by a mixing warpgroup; drained by the recurring warps.
-//            values:  filled by TMA; drained by the recurring warps once O stands there.
+// Roles      producer   One warpgroup. A producer warp loads Q, K and P by TMA, another loads V and
+//                       stores O, and two warps sum the gates of alternate chunks.
+//            WY         Up to three warpgroups form T and A of alternate chunks, ahead of the
+//            state.
+//                       At K = 256 they are a prepare pass, and a producer warp loads its result.
+//            state      One or two consumer warpgroups hold S^T in registers, 64 columns each.
+// Shared     Two to five stages of Q, K and P (48 KB each at K = 128); up to three of T and A
+//            (16 KB) and of V (8 KB a state warpgroup), which the epilogue overwrites with O.
 //
-// The roles' loops together must stay under the 32 KB of the instruction cache, which is why the
-// mixing warps share one branch-free path although their rows differ in length.
+// Pipeline   holds            producer             waited for by   released when
+// pipe_qp    Q, P             TMA                  WY, state       the state has been read
+// pipe_k     K, gates         TMA, a gate warp     WY, state       the state has been updated
+// pipe_norms l2 norms         state (wide blocks)  WY              with pipe_k
+// pipe_wy    T, A, factors    WY                   state           O is complete
+// pipe_v     V, then O        TMA                  state           the epilogue has written O
+//
+// The mainloops of all roles must fit the 32 KB instruction cache together, which is why the WY
+// warps share one branch-free path although their rows differ in length.
 #pragma once
 
-#include "comba/chunk/sm90/mix.cuh"
-#include "comba/chunk/sm90/move.cuh"
-#include "comba/chunk/sm90/recur.cuh"
+#include "comba/chunk/sm90/recurrence.cuh"
 #include "comba/chunk/sm90/traits.cuh"
+#include "comba/chunk/state_io.cuh"
 
 namespace longwave::comba::sm90 {
 
-template <class C>
-__device__ void set_up(Shared<C>& shared, int group, int warp) {
-  if (threadIdx.x == 0) {
-    constexpr int kConsumers = std::max(C::kStateGroups * kWarpgroupThreads, 1);
-    shared.readers.init(1, kConsumers);
-    shared.keys.init(C::kWyGroups > 0 ? 1 + kWarpThreads : 1, kConsumers);
-    shared.wy.init(C::kWyGroups > 0 ? kWarpgroupThreads : 1, kConsumers);
-    shared.values.init(1, kConsumers);
-    shared.norms.init(kConsumers, 1);
+// The producer warpgroup. One elected thread of a warp issues its TMA copies.
+
+__device__ inline TileOrigin origin_of(const ChunkParams& params, const Span& tokens, int head,
+                                       int column) {
+  if (params.states.segments.sequences.packed()) {
+    return varlen_origin(tokens.first, tokens.length, head, column);
   }
-  static_assert(C::kWarpgroups >= C::kWyStages);
-  if (group < C::kWyStages) {
-    clear_upper_triangle(shared.mixer_slots[group], warp);
-  }
-  fence_proxy_async(Arch{});
-  __syncthreads();
+  return {.batch = tokens.batch, .token = tokens.first, .head = head, .column = column};
 }
 
 template <class C>
-__device__ void move(const Params& params, Shared<C>& shared, const WorkItem& work, int warp) {
+__device__ void load_keys(const typename C::Params& params, SharedStorage<C>& shared,
+                          const WorkItem& work) {
+  const int head = work.head / params.heads_per_key;
+#pragma unroll 1
+  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+    const TileOrigin origin = origin_of(params, work.tokens(chunk), head, 0);
+    auto& stage = shared.keys[shared.pipe_k.stage(chunk)];
+    const auto for_p_and_q = [&](auto copy) {
+      if (params.has_p) {
+        copy(stage.p, params.p);
+      }
+      if constexpr (C::kQueries) {
+        copy(stage.q, params.q);
+      }
+    };
+    if constexpr (C::kKeyStages == 3 && C::kWyGroups == 2) {
+      // Only here is a stage released too late to hide DRAM's latency, so the tiles first go to L2.
+      // Where bandwidth is the limit, a prefetch costs more than it gains.
+      for_p_and_q([&](auto& tile, const CUtensorMap& map) { tma_prefetch(tile, map, origin); });
+      tma_prefetch(stage.k, params.k, origin);
+    }
+    MBarrier& full = shared.pipe_qp.full(chunk);
+    shared.pipe_qp.producer_acquire(chunk);
+    arrive_and_expect_tx(full, (params.has_p + C::kQueries) * sizeof(stage.k));
+    for_p_and_q([&](auto& tile, const CUtensorMap& map) { tma_load(tile, map, origin, full); });
+    shared.pipe_k.producer_acquire(chunk);
+    arrive_and_expect_tx(shared.pipe_k.full(chunk), sizeof(stage.k));
+    tma_load(stage.k, params.k, origin, shared.pipe_k.full(chunk));
+  }
+}
+
+/// A stage is refilled with V once the O that the epilogue left in it has been stored.
+template <class C>
+__device__ void load_values_and_store_output(const typename C::Params& params,
+                                             SharedStorage<C>& shared, const WorkItem& work) {
+  const auto origin = [&](unsigned chunk, int group) {
+    return origin_of(params, work.tokens(chunk), work.head,
+                     work.first_column + group * kWarpgroupRows);
+  };
+#pragma unroll 1
+  for (unsigned chunk = 0; chunk < work.chunks() + C::kValueStages; ++chunk) {
+    auto& stage = shared.values[shared.pipe_v.stage(chunk)];
+    for (int group = 0; group < C::kStateGroups && chunk < work.chunks() && C::kValueStages < 3;
+         ++group) {
+      tma_prefetch(stage[group], params.v, origin(chunk, group));
+    }
+    shared.pipe_v.producer_acquire(chunk);
+    if (C::Pass::kStoresResult && chunk >= C::kValueStages) {
+      for (int group = 0; group < C::kStateGroups; ++group) {
+        tma_store(stage[group], params.o, origin(chunk - C::kValueStages, group));
+      }
+    }
+    if (chunk < work.chunks()) {
+      arrive_and_expect_tx(shared.pipe_v.full(chunk), sizeof(stage));
+      for (int group = 0; group < C::kStateGroups; ++group) {
+        tma_load(stage[group], params.v, origin(chunk, group), shared.pipe_v.full(chunk));
+      }
+    }
+  }
+}
+
+/// A whole warp's work.
+template <class C>
+__device__ void sum_gates(const ChunkParams& params, SharedStorage<C>& shared, const WorkItem& work,
+                          int first_chunk) {
+#pragma unroll 1
+  for (unsigned chunk = first_chunk; chunk < work.chunks(); chunk += kGateWarps) {
+    LaneGates gates;
+    gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head);
+    shared.pipe_k.producer_acquire(chunk);
+    gates.store(shared.gates[shared.pipe_k.stage(chunk)], params.before_decay);
+    shared.pipe_k.producer_commit(chunk);
+  }
+}
+
+/// In a prepare pass, this is the consumer of the WY transform.
+template <class C>
+__device__ void store_prepared(SharedStorage<C>& shared, const WorkItem& work) {
+#pragma unroll 1
+  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+    const unsigned stage = shared.pipe_wy.stage(chunk);
+    shared.pipe_wy.consumer_wait(chunk);
+    shared.pipe_qp.consumer_release(chunk);
+    shared.pipe_k.consumer_release(chunk);
+    bulk_store(&work.prepared[chunk].wy, shared.wy[stage]);
+    bulk_store(&work.prepared[chunk].factors, shared.factors[stage]);
+    bulk_store_wait();
+    shared.pipe_wy.consumer_release(chunk);
+  }
+}
+
+/// After a prepare pass, this is its producer.
+template <class C>
+__device__ void load_prepared(SharedStorage<C>& shared, const WorkItem& work) {
+#pragma unroll 1
+  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+    const unsigned stage = shared.pipe_wy.stage(chunk);
+    MBarrier& full = shared.pipe_wy.full(chunk);
+    const PreparedWy& prepared = work.prepared[work.chunk_at(chunk)];
+    bulk_prefetch(prepared);
+    shared.pipe_wy.producer_acquire(chunk);
+    arrive_and_expect_tx(full, sizeof(shared.wy[0]) + sizeof(StateFactors));
+    bulk_load(shared.factors[stage], &prepared.factors, full);
+    bulk_load(shared.wy[stage], &prepared.wy, full);
+  }
+}
+
+template <class C>
+__device__ void producer(const typename C::Params& params, SharedStorage<C>& shared,
+                         const WorkItem& work, int warp) {
   if constexpr (C::kWyGroups > 0) {
     if (warp < kGateWarps) {
       sum_gates(params, shared, work, warp);
@@ -60,28 +163,176 @@ __device__ void move(const Params& params, Shared<C>& shared, const WorkItem& wo
   } else if (warp > kGateWarps && C::kStateGroups == 0) {
     store_prepared(shared, work);
   } else if (warp > kGateWarps) {
-    move_values(params, shared, work);
+    load_values_and_store_output(params, shared, work);
   } else if (C::kWyGroups == 0 && warp == 0) {
     load_prepared(shared, work);
   }
 }
 
+// The WY warpgroups. Warp r has the chunk's rows from 16 r on.
+
+struct WyRows {
+  RowGates gates;
+  Norms norms;
+};
+
+/// Waits for a chunk. The norms come before the GEMMs, with which they would compete for shared
+/// memory; those of Q and P are computed while K arrives.
+template <class C>
+__device__ WyRows wait_for_rows(const ChunkParams& params, SharedStorage<C>& shared, unsigned chunk,
+                                int first_token) {
+  const unsigned stage = shared.pipe_k.stage(chunk);
+  const auto& keys = shared.keys[stage];
+  const bool computes_norms = params.l2norm && !C::kNormsInStateGroups;
+  Norms norms;
+  shared.pipe_qp.consumer_wait(chunk);
+  if (computes_norms && params.has_p) {
+    norms.p = row_squares(keys.p, first_token);
+  }
+  if (computes_norms && C::kQueries) {
+    norms.q = row_squares(keys.q, first_token);
+  }
+  shared.pipe_k.consumer_wait(chunk);
+  const RowGates gates(shared.gates[stage], first_token);
+  if (computes_norms) {
+    norms.k = row_squares(keys.k, first_token);
+    if (!params.has_p) {
+      norms.p = norms.k;
+    }
+    norms = Norms::of_squares(norms);
+  }
+  if constexpr (C::kNormsInStateGroups) {
+    if (params.l2norm) {
+      const auto load = [&](int i) {
+        return RowValues::load(shared.norms[stage][i] + first_token);
+      };
+      shared.pipe_norms.consumer_wait(chunk);
+      norms = {C::kQueries ? load(2) : norms.q, load(0), load(1)};
+    }
+  }
+  return {gates, norms};
+}
+
+template <class C>
+__device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
+                            const WorkItem& work, int group, int warp) {
+  const NamedBarrier warpgroup{1 + group, kWarpgroupThreads};
+#pragma unroll 1
+  for (unsigned chunk = group; chunk < work.chunks(); chunk += C::kWyGroups) {
+    const auto& keys = shared.keys[shared.pipe_k.stage(chunk)];
+    const Gates& gates = shared.gates[shared.pipe_k.stage(chunk)];
+    const unsigned stage = shared.pipe_wy.stage(chunk);
+
+    const auto [row_gates, norms] = wait_for_rows(params, shared, chunk, kFrag * warp);
+    const float* key_logs = gates.log_decay;
+    if (params.l2norm) {
+      store_key_logs(norms.k, row_gates, kFrag * warp, shared.scratch[group]);
+      key_logs = shared.scratch[group].key_logs;
+    }
+    Accumulator pk[kChunkFrags];
+    Accumulator qk[kChunkFrags];
+    gemm_abt<Acc::kZeroInit>(Sm90{}, pk, keys.read_keys(params), keys.k);
+    if constexpr (C::kQueries) {
+      gemm_abt<Acc::kZeroInit>(Sm90{}, qk, keys.q, keys.k);
+    }
+    shared.pipe_wy.producer_acquire(chunk);
+    const RowFactors rows = make_factors<typename C::T, typename C::Pass>(
+        row_gates, norms, params, kFrag * warp, shared.factors[stage]);
+    if (params.l2norm) {
+      warpgroup.arrive_and_wait();
+    }
+    gemm_wait<0>(Sm90{}, pk, qk);
+    if (C::kQueries && params.outer_scale != 1) {
+      scale(qk, params.outer_scale);
+    }
+
+    wy_transform<typename C::Pass>(pk, qk, rows, key_logs, gates, warp, shared.wy[stage],
+                                   shared.scratch[group].diagonals[warp], warpgroup);
+    fence_proxy_async(Sm90{});
+    shared.pipe_wy.producer_commit(chunk);
+  }
+}
+
+// The state warpgroups. Their rows are value columns, 16 a warp.
+
+/// The l2 norms of a later chunk. The two warpgroups take alternate ones of K, P and Q.
+template <class C>
+__device__ void produce_norms(const ChunkParams& params, SharedStorage<C>& shared, unsigned chunk,
+                              int group, int first_token) {
+  const unsigned stage = shared.pipe_k.stage(chunk);
+  const auto& keys = shared.keys[stage];
+  shared.pipe_qp.consumer_wait(chunk);
+  shared.pipe_k.consumer_wait(chunk);
+#pragma unroll 1
+  for (int i = group; i < (C::kQueries ? 3 : 2); i += C::kStateGroups) {
+    const auto& tile = i == 0 ? keys.k : i == 1 ? keys.read_keys(params) : keys.q;
+    const RowValues norms = reciprocal_norms(row_squares(tile, first_token));
+    for (const int e : {0, 2}) {
+      shared.norms[stage][i][first_token + row_of(e)] = norms[e];
+    }
+  }
+  fence_proxy_async(Sm90{});
+  shared.pipe_norms.producer_commit(chunk);
+}
+
+template <class C>
+__device__ __forceinline__ void state_mainloop(const typename C::Params& params,
+                                               SharedStorage<C>& shared, const WorkItem& work,
+                                               int group, int warp) {
+  using Pass = typename C::Pass;
+  const int first_column = work.first_column + group * kWarpgroupRows + warp * kFrag;
+  typename C::State state = {};
+  load_state<Pass>(state, params, work, first_column);
+  const typename Pass::StateSink sink(params, work, first_column);
+  [[maybe_unused]] unsigned normed = 0;
+  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+    if constexpr (C::kNormsInStateGroups) {
+#pragma unroll 1
+      for (; params.l2norm && normed < min(chunk + 2, work.chunks()); ++normed) {
+        produce_norms(params, shared, normed, group, warp * kFrag);
+      }
+    }
+    advance_state(Pass{}, params, shared, chunk, group, warp * kFrag, state,
+                  [&](const auto& rounded, int first_key) {
+                    sink.store(rounded, work.chunk_at(chunk), first_key);
+                  });
+  }
+  store_state<Pass>(state, params, work, first_column);
+}
+
+template <class C>
+__device__ void prologue(SharedStorage<C>& shared, int group, int warp) {
+  if (threadIdx.x == 0) {
+    constexpr int kConsumers = std::max(C::kStateGroups * kWarpgroupThreads, 1);
+    shared.pipe_qp.init(1, kConsumers);
+    shared.pipe_k.init(C::kWyGroups > 0 ? 1 + kWarpThreads : 1, kConsumers);
+    shared.pipe_wy.init(C::kWyGroups > 0 ? kWarpgroupThreads : 1, kConsumers);
+    shared.pipe_v.init(1, kConsumers);
+    shared.pipe_norms.init(kConsumers, 1);
+  }
+  static_assert(C::kWarpgroups >= C::kWyStages);
+  if (group < C::kWyStages) {
+    clear_upper_triangle(shared.wy[group], warp);
+  }
+  fence_proxy_async(Sm90{});
+  __syncthreads();
+}
+
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
-    comba_chunk(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= Arch::kSharedLimit);
-  auto& shared = shared_memory<Shared<C>>();
+    comba_chunk(const __grid_constant__ typename C::Params params) {
+  static_assert(sizeof(SharedStorage<C>) <= Sm90::kSharedLimit);
+  auto& shared = shared_memory<SharedStorage<C>>();
   const int group = warp_index() / kWarpgroupWarps;
   const int warp = warp_index() % kWarpgroupWarps;
-  const WorkItem work = find_work_item<C::kPass, C::kColumns>(params);
-  // A replay runs beside the reverse pass, which has waited for what both need.
-  constexpr bool kFollows = C::kPass == Pass::kReplay && C::kStateGroups > 0;
-  if constexpr (C::kPass == Pass::kReverse) {
+  const WorkItem work = find_work_item<typename C::Pass, C::kColumns>(params);
+  constexpr bool kWaitsLast = C::Pass::kPdlWait == PdlWait::kLast && C::kStateGroups > 0;
+  if constexpr (C::Pass::kPdlWait == PdlWait::kFirst) {
     pdl_wait();
   }
   pdl_launch_dependents();
-  set_up(shared, group, warp);
-  if constexpr (!kFollows) {
+  prologue(shared, group, warp);
+  if constexpr (!kWaitsLast) {
     pdl_wait();
   }
   if (work.is_empty(C::kColumns)) {
@@ -89,18 +340,18 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   }
 
   if (group == 0) {
-    set_max_registers<C::kProducerRegisters, C::kLaunchRegisters>(Arch{});
-    move(params, shared, work, warp);
+    set_max_registers<C::kProducerRegisters, C::kLaunchRegisters>(Sm90{});
+    producer(params, shared, work, warp);
   } else if (group <= C::kWyGroups) {
     if constexpr (C::kWyGroups > 0) {
-      set_max_registers<C::kWyRegisters, C::kLaunchRegisters>(Arch{});
-      mix(params, shared, work, group - 1, warp);
+      set_max_registers<C::kWyRegisters, C::kLaunchRegisters>(Sm90{});
+      wy_mainloop(params, shared, work, group - 1, warp);
     }
   } else if constexpr (C::kStateGroups > 0) {
-    set_max_registers<C::kStateRegisters, C::kLaunchRegisters>(Arch{});
-    recur(params, shared, work, group - 1 - C::kWyGroups, warp);
-    if constexpr (kFollows) {
-      pdl_wait();  // so that this kernel's end implies that one's
+    set_max_registers<C::kStateRegisters, C::kLaunchRegisters>(Sm90{});
+    state_mainloop(params, shared, work, group - 1 - C::kWyGroups, warp);
+    if constexpr (kWaitsLast) {
+      pdl_wait();
     }
   }
 }

@@ -1,4 +1,4 @@
-// Launches the passes of a walk on Hopper.
+// Launches the passes of the chunk kernel on Hopper.
 #pragma once
 
 #include "comba/chunk/sm90/kernel.cuh"
@@ -7,7 +7,7 @@
 
 namespace longwave::comba::sm90 {
 
-template <class T, int KeyDim>
+template <class T, int KeyDim, class PassParams>
 class Launcher {
  public:
   static constexpr bool kPrepares = has_prepare_pass(KeyDim);
@@ -16,53 +16,54 @@ class Launcher {
     return sequences.packed() ? make_packed_plan(problem, sequences.count) : make_plan(problem);
   }
 
-  Launcher(const ChunkParams& params, const CombaArgs& args, GpuCall& call)
+  Launcher(const PassParams& params, const PassTensors& tensors, GpuCall& call)
       : params_{params}, call_(call) {
     if (!call.measuring()) {
-      const auto map = args.cu_seqlens ? make_varlen_map : make_tile_map;
-      params_.q = map(args.q, kChunk);
-      params_.k = map(args.k, kChunk);
-      params_.p = args.p ? map(*args.p, kChunk) : CUtensorMap{};
-      params_.v = map(args.v, kChunk);
-      params_.o = map(args.o, kChunk);
+      const auto map = params.states.segments.sequences.packed() ? make_varlen_map : make_tile_map;
+      params_.q = map(tensors.q, kChunk);
+      params_.k = map(tensors.k, kChunk);
+      params_.p = tensors.p ? map(*tensors.p, kChunk) : CUtensorMap{};
+      params_.v = map(tensors.values, kChunk);
+      params_.o = map(tensors.result, kChunk);
     }
   }
 
-  template <Pass ThePass>
+  template <class Pass>
   void prepare() {
     if constexpr (kPrepares) {
       params_.slices =
-          std::max(call_.device().multiprocessors / params_.segment_heads<ThePass>(), 1);
-      launch<Traits<T, KeyDim, ThePass, 0>>(false);
+          std::max(call_.device().multiprocessors / params_.template segment_heads<Pass>(), 1);
+      launch<Traits<T, KeyDim, Pass, 0>>(false);
     }
   }
 
-  /// The passes that take snapshots are bound by memory in narrow blocks too, and have no others.
-  template <Pass ThePass>
-  void run(bool wide) {
-    const bool overlaps = kPrepares || ThePass == Pass::kReplay ||
-                          (ThePass == Pass::kOutput && params_.states.segments.splits() > 0);
-    params_.slices = ceil_div(params_.columns(ThePass), wide ? 128 : 64);
-    if (wide) {
-      launch<Traits<T, KeyDim, ThePass, takes_snapshots(ThePass) ? 1 : 2>>(overlaps);
-    } else {
-      launch<Traits<T, KeyDim, ThePass, 1>>(overlaps);
-    }
+  /// `pdl`: the kernel ahead is another pass.
+  template <class Pass, bool Wide>
+  void run(bool pdl) {
+    using C = Traits<T, KeyDim, Pass, Wide ? 2 : 1>;
+    params_.slices = ceil_div(params_.template columns<Pass>(), C::kColumns);
+    launch<C>(pdl || kPrepares);
+  }
+
+  template <class Pass>
+  void run(bool wide, bool pdl) {
+    wide ? run<Pass, true>(pdl) : run<Pass, false>(pdl);
   }
 
  private:
   template <class C>
   void launch(bool pdl) {
+    const unsigned segment_heads = params_.template segment_heads<typename C::Pass>();
     call_.launch(comba_chunk<C>,
-                 {.grid = static_cast<unsigned>(params_.segment_heads<C::kPass>()) * params_.slices,
+                 {.grid = segment_heads * params_.slices,
                   .threads = C::kThreads,
-                  .shared_bytes = sizeof(Shared<C>),
+                  .shared_bytes = sizeof(SharedStorage<C>),
                   .pdl = pdl,
-                  .cluster_size = takes_snapshots(C::kPass) && C::kStateGroups > 0 ? 2U : 1U},
+                  .cluster_size = C::kStateGroups > 0 ? C::Pass::kClusterSize : 1},
                  params_);
   }
 
-  Params params_;
+  Params<PassParams> params_;
   GpuCall& call_;
 };
 

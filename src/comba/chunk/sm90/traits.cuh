@@ -1,4 +1,4 @@
-// What the roles of the kernel in kernel.cuh share: parameters, sizes and shared memory.
+// Parameters, sizes and shared memory of the kernel in kernel.cuh.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "comba/chunk/wy.cuh"
-#include "device/products.cuh"
+#include "device/sm90/gemm.cuh"
 #include "device/sm90/pipeline.cuh"
 #include "device/sm90/tma.cuh"
 
@@ -14,26 +14,27 @@ namespace longwave::comba::sm90 {
 
 inline constexpr int kGateWarps = 2;
 
-struct Params : ChunkParams {
-  CUtensorMap q, k, p, v, o;  ///< window maps if the sequences are packed
+template <class PassParams>
+struct Params : PassParams {
+  CUtensorMap q, k, p, v, o;  ///< varlen maps if the sequences are packed
 };
 
-/// Without recurring warpgroups, the kernel only prepares.
-template <class Element, int KeyDim, Pass ThePass, int StateGroups>
+/// With no state warpgroups, the kernel is a prepare pass.
+template <class Element, int KeyDim, class ThePass, int StateGroups>
 struct Traits {
   using T = Element;
+  using Pass = ThePass;
+  using Params = sm90::Params<typename Pass::Params>;
   static constexpr int kKeyDim = KeyDim;
-  static constexpr Pass kPass = ThePass;
-  static constexpr bool kQueries = has_queries(ThePass);
+  static constexpr bool kQueries = Pass::kQueries;
   static constexpr bool kWide = StateGroups == 2;
 
-  /// Warpgroups.
   static constexpr int kStateGroups = StateGroups;
   static constexpr int kWyGroups = has_prepare_pass(KeyDim) ? StateGroups == 0
                                    : kWide                  ? 1
                                    : KeyDim == 64           ? 3
                                                             : 2;
-  /// A lone mixing warpgroup sets the pace, so the recurring ones find the l2 norms for it.
+  /// A lone WY warpgroup sets the pace, so the state warpgroups compute the l2 norms for it.
   static constexpr bool kNormsInStateGroups = kWide && kWyGroups > 0;
   static constexpr int kWarpgroups = 1 + kWyGroups + kStateGroups;
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
@@ -43,7 +44,7 @@ struct Traits {
   static constexpr int kValueStages = KeyDim == 256 ? 1 : KeyDim == 128 ? 2 : 3;
   static constexpr int kWyStages = KeyDim == 256 ? 1 : KeyDim == 128 && kWide ? 2 : 3;
 
-  /// Two warpgroups need not trade registers: each can have all that a thread may.
+  /// Two warpgroups need no setmaxnreg: each can have all the registers that a thread may.
   static constexpr int kLaunchRegisters = 512 / kWarpgroups / 8 * 8;
   static constexpr int kProducerRegisters = kWarpgroups == 2 ? kLaunchRegisters : 24;
   static constexpr int kWyRegisters = kWide ? 104 : kLaunchRegisters;
@@ -52,34 +53,35 @@ struct Traits {
       std::max(kStateGroups, 1) / 8 * 8;
 
   using KeyTile = Tile<T, kChunk, kKeyDim>;
-  using SquareTile = Tile<T, kChunk, kChunk>;
+  using ValueTile = Tile<T, kChunk, kWarpgroupRows>;
+  using State = Accumulator[kKeyDim / kFrag];  ///< a warp's 16 rows of S^T
 };
 
 template <class C>
-struct Shared {
+struct SharedStorage {
   struct Keys {
     typename C::KeyTile q, k, p;
 
-    [[nodiscard]] __device__ const auto& read_keys(const Params& params) const {
+    [[nodiscard]] __device__ const auto& read_keys(const ChunkParams& params) const {
       return params.has_p ? p : k;
     }
   };
 
-  Keys key_slots[C::kKeyStages];
-  WyTiles<typename C::T> mixer_slots[C::kWyStages];
-  typename C::SquareTile value_slots[C::kValueStages][std::max(C::kStateGroups, 1)];
-  Gates gate_slots[C::kKeyStages];
-  StateFactors factor_slots[C::kWyStages];
+  Keys keys[C::kKeyStages];
+  WyTiles<typename C::T> wy[C::kWyStages];
+  typename C::ValueTile values[C::kValueStages][std::max(C::kStateGroups, 1)];
+  Gates gates[C::kKeyStages];
+  StateFactors factors[C::kWyStages];
   /// Of K, P and Q.
-  std::conditional_t<C::kNormsInStateGroups, float[C::kKeyStages][3][kChunk], std::monostate>
-      norm_slots;
+  std::conditional_t<C::kNormsInStateGroups, float[C::kKeyStages][3][kChunk], std::monostate> norms;
   std::conditional_t<(C::kWyGroups > 0), WyScratch[std::max(C::kWyGroups, 1)], std::monostate>
       scratch;
-  Pipeline<C::kKeyStages, std::max(C::kWyGroups, 1)> readers;
-  Pipeline<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kWyGroups, 1))> keys;
-  Pipeline<C::kWyStages, std::max(C::kWyGroups, 1)> wy;
-  Pipeline<C::kValueStages> values;
-  Pipeline<C::kKeyStages> norms;
+
+  Pipeline<C::kKeyStages, std::max(C::kWyGroups, 1)> pipe_qp;
+  Pipeline<C::kKeyStages, std::lcm(kGateWarps, std::max(C::kWyGroups, 1))> pipe_k;
+  Pipeline<C::kWyStages, std::max(C::kWyGroups, 1)> pipe_wy;
+  Pipeline<C::kValueStages> pipe_v;
+  Pipeline<C::kKeyStages> pipe_norms;
 };
 
 }  // namespace longwave::comba::sm90

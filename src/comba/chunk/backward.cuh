@@ -1,0 +1,128 @@
+// The backward pass: two recurrences side by side, then the gradients of all chunks in parallel.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "comba/chunk/backward_passes.cuh"
+#include "comba/chunk/gradients.cuh"
+#include "comba/chunk/reduce.cuh"
+#include "common/alignment.h"
+
+namespace longwave::comba {
+
+inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, GpuCall& call) {
+  ChunkStates states{.chunks = {Sequences(args.v, args.cu_seqlens), kChunk},
+                     .heads = static_cast<int>(args.v.shape[2]),
+                     .column_groups = static_cast<int>(ceil_div(args.v.shape[3], 8)),
+                     .key_groups = static_cast<int>(ceil_div(args.k.shape[3], 8))};
+  states.matrices =
+      call.allocate<ChunkStates::CoreMatrix>(states.offset(states.chunks.numbers(), 0, 0));
+  return states;
+}
+
+/// Fills both kinds of chunk states, Y, and d_v with applied * Z. Both recurrences are bound by
+/// memory in narrow blocks too, and have no wide ones.
+template <class Kernels>
+void launch_recurrences(const CombaBackwardArgs& args, const GradientParams& gradients,
+                        const MutableTensorView& y, GpuCall& call) {
+  const Sequences& sequences = gradients.chunks().sequences;
+  const Segments whole{sequences, round_up(sequences.tokens, kChunk), 0};
+  const auto params = [&](const std::optional<TensorView>& first_state, const States& last_state) {
+    const SegmentStates states(whole, args.k, args.v, States::of(first_state));
+    return make_params(args, states, last_state, Kernels::kPrepares, call);
+  };
+  Kernels recompute({params(args.initial_state, {}), gradients.states},
+                    {args.q, args.k, args.p, args.v, y}, call);
+  Kernels reverse(
+      {params(args.d_final_state, States::of(args.d_initial_state)), gradients.d_states},
+      {args.q, args.k, args.p, args.d_o, args.d_v}, call);
+
+  recompute.template prepare<RecomputePass>();
+  reverse.template prepare<ReversePass>();
+  reverse.template run<ReversePass, false>(false);
+  recompute.template run<RecomputePass, false>(true);
+}
+
+/// Where a gradient of keys is written: with grouped heads, a partial result for each value head.
+inline MutableTensorView key_parts(const MutableTensorView& gradient, std::int64_t heads,
+                                   GpuCall& call) {
+  MutableTensorView parts = gradient;
+  parts.shape[2] = heads;
+  return heads > gradient.shape[2] ? call.allocate_like(parts) : gradient;
+}
+
+/// The same for d_g, which has a partial result for each slice of the keys.
+inline MutableTensorView gate_parts(const MutableTensorView& d_g, int slices, GpuCall& call) {
+  MutableTensorView parts = d_g;
+  parts.dtype = DType::kFloat32;
+  parts.shape[2] *= slices;
+  return slices > 1 ? call.allocate_like(parts) : d_g;
+}
+
+template <class Arch, class T, int KeyDim, class Kernels>
+void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
+  constexpr int kKeys = std::min(KeyDim, kWidestKeySlice<Arch>);
+  const auto [batch, length, heads, value_dim, unused] = args.v.shape;
+  const int slices = static_cast<int>(ceil_div(args.k.shape[3], kKeys));
+  const MutableTensorView y = call.allocate_like(args.v);
+  const MutableTensorView d_p = args.d_p.value_or(MutableTensorView{});
+  const GradientParams params{
+      .keys = {Strided(args.q), Strided(args.k), Strided(args.p.value_or(args.k))},
+      .values = {Strided(args.d_o), Strided(y), Strided(args.d_v)},
+      .d_keys = {MutableStrided(key_parts(args.d_q, heads, call)),
+                 MutableStrided(key_parts(args.d_k, heads, call)),
+                 MutableStrided(args.p ? key_parts(d_p, heads, call) : d_p)},
+      .g = GateTensor(args.g),
+      .beta = GateTensor(args.beta),
+      .d_g = MutableGateTensor(gate_parts(args.d_g, slices, call)),
+      .d_beta = MutableGateTensor(args.d_beta),
+      .states = allocate_chunk_states(args, call),
+      .d_states = allocate_chunk_states(args, call),
+      .heads = static_cast<int>(heads),
+      .heads_per_key = static_cast<int>(heads / args.k.shape[2]),
+      .key_dim = static_cast<int>(args.k.shape[3]),
+      .value_dim = static_cast<int>(value_dim),
+      .slices = slices,
+      .scale = args.scale.value(),
+      .has_p = args.p.has_value(),
+      .before_decay = args.read == CombaRead::kBeforeDecay,
+      .l2norm = args.l2norm};
+  launch_recurrences<Kernels>(args, params, y, call);
+  call.launch(chunk_gradients<Arch, T, kKeys>,
+              {.grid = static_cast<unsigned>(params.chunks().numbers()) * params.heads * slices,
+               .threads = kGradientThreads,
+               .shared_bytes = sizeof(GradientShared<Arch, T, kKeys>)},
+              params);
+
+  const ReduceParams reduce{
+      params,
+      {MutableStrided(args.d_q), MutableStrided(args.d_k), MutableStrided(d_p)},
+      MutableStrided(args.d_v),
+      MutableGateTensor(args.d_g),
+      static_cast<int>(batch),
+      static_cast<int>(length)};
+  const auto blocks = [](std::int64_t threads) {
+    return static_cast<unsigned>(ceil_div(threads, kReduceThreads));
+  };
+  call.launch(reduce_gate_gradients<Arch, T>,
+              {.grid = blocks(batch * length * heads), .threads = kReduceThreads}, reduce);
+  if (params.heads_per_key > 1 || (args.l2norm && slices > 1)) {
+    call.launch(
+        reduce_key_gradients<Arch, T>,
+        {.grid = dim3(blocks(batch * length * args.k.shape[2] * kWarpThreads), args.p ? 3 : 2),
+         .threads = kReduceThreads},
+        reduce);
+  }
+}
+
+/// `Launcher` is that of the architecture's launch.cuh.
+template <class Arch, template <class, int, class> class Launcher>
+void launch_backward(const CombaBackwardArgs& args, GpuCall& call) {
+  with_row_type(args.k, [&]<class T, int KeyDim> {
+    launch_backward_as<Arch, T, KeyDim, Launcher<T, KeyDim, BackwardPassTraits::Params>>(args,
+                                                                                         call);
+  });
+}
+
+}  // namespace longwave::comba

@@ -1,0 +1,68 @@
+// The two recurrences of the backward pass. With U = B Y and Z the gradient of U, in the notation
+// of params.cuh:
+//
+//     recompute   Y  = (I + M B)^-1 (V - diag(d) P S)
+//                 S' = d_last S + K^T diag(w) B Y
+//     reverse     Z  = (I + B M)^-T (A^T dO + diag(w) K dS')
+//                 dS = d_last dS' + Q^T diag(scale d) dO - P^T diag(d) B Z
+//
+// Neither needs the other, so they run side by side. Each stores its state at every chunk.
+#pragma once
+
+#include "comba/chunk/chunk_states.cuh"
+#include "comba/chunk/params.cuh"
+
+namespace longwave::comba {
+
+/// beta = applied * deferred. The reverse pass leaves applied * Z in d_v. That is final for most
+/// tokens; a beta so small that it would flush Z to zero, which d_beta needs, is applied last.
+struct BetaSplit {
+  float applied;
+  float deferred;
+};
+
+template <class T>
+__device__ inline BetaSplit split_beta(float beta) {
+  const bool is_small = fabsf(beta) < (kIsFloat16<T> ? 0x1p-4F : 0x1p-40F);
+  return {is_small ? 1 : beta, is_small ? beta : 1};
+}
+
+struct BackwardPassTraits : PassTraits {
+  struct Params : ChunkParams {
+    ChunkStates chunk_states;
+  };
+
+  /// The two multiprocessors of a cluster share an instruction cache, which cannot hold the
+  /// mainloops of both passes.
+  static constexpr unsigned kClusterSize = 2;
+
+  struct StateSink : ChunkStateWriter {
+    __device__ StateSink(const Params& params, const WorkItem& work, int column)
+        : ChunkStateWriter(params.chunk_states, work.segment.sequence, work.head, column) {}
+  };
+};
+
+/// From dO to applied * Z.
+struct ReversePass : BackwardPassTraits {
+  static constexpr bool kQueries = true;
+  static constexpr bool kReverse = true;
+  static constexpr PdlWait kPdlWait = PdlWait::kFirst;
+
+  template <class T>
+  __device__ static BetaFactors beta_factors(float beta) {
+    return {split_beta<T>(beta).applied, -split_beta<T>(beta).deferred, 1};
+  }
+};
+
+/// From V to Y. It is launched behind the reverse pass, which has waited for what both need.
+struct RecomputePass : BackwardPassTraits {
+  static constexpr PdlWait kPdlWait = PdlWait::kLast;
+  static constexpr bool kBetaOnColumns = true;
+
+  template <class T>
+  __device__ static BetaFactors beta_factors(float beta) {
+    return {1, 1, beta};
+  }
+};
+
+}  // namespace longwave::comba
