@@ -31,7 +31,6 @@ endfunction()
 add_kernel_family(longwave_generic "${CMAKE_CUDA_ARCHITECTURES}")
 add_kernel_family(longwave_sm80 "${CMAKE_CUDA_ARCHITECTURES}")
 add_kernel_family(longwave_sm90 90a-real)
-target_compile_definitions(longwave_sm90 PRIVATE LONGWAVE_SM90)
 
 set_target_properties(longwave PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(longwave PRIVATE CUDA::cudart_static)
