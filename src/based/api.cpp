@@ -28,9 +28,9 @@ std::int64_t check_tokens(const Args& args) {
   return check_sequences(args.q, args.cu_seqlens);
 }
 
-template <class Args>
-void check_states(std::string_view name, const std::optional<TensorView>& states,
-                  std::int64_t count, const Args& args) {
+template <class View, class Args>
+void check_states(std::string_view name, const std::optional<View>& states, std::int64_t count,
+                  const Args& args) {
   if (!states) {
     return;
   }
@@ -45,7 +45,8 @@ void check_states(std::string_view name, const std::optional<TensorView>& states
       .is_on_device_of(Argument("q", args.q));
 }
 
-void check_denominators(const std::optional<TensorView>& denominators, const TensorView& q) {
+template <class View>
+void check_denominators(const std::optional<View>& denominators, const TensorView& q) {
   if (denominators) {
     Argument("denominators", *denominators)
         .has_shape("(B, T, H)", {q.shape[0], q.shape[1], q.shape[2]})
@@ -113,7 +114,7 @@ struct BasedStep {
 
   static void check(const Args& args) {
     const std::int64_t requests = check_tokens(based::as_call(args));
-    check_states("state", args.state, args.state_indices ? kAny : requests, args);
+    check_states("state", std::optional(args.state), args.state_indices ? kAny : requests, args);
     if (args.state_indices) {
       check_state_indices(args.q, *args.state_indices);
     }

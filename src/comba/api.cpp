@@ -47,9 +47,9 @@ std::int64_t check_tokens(const Args& args) {
   return check_sequences(args.q, args.cu_seqlens);
 }
 
-template <class Args>
-void check_states(std::string_view name, const std::optional<TensorView>& states,
-                  std::int64_t count, const Args& args) {
+template <class View, class Args>
+void check_states(std::string_view name, const std::optional<View>& states, std::int64_t count,
+                  const Args& args) {
   if (states) {
     Argument(name, *states)
         .has_shape("(N, HV, K, V)", {count, args.v.shape[2], args.q.shape[3], args.v.shape[3]})
@@ -143,7 +143,7 @@ struct CombaStep {
   static void check(const Args& args) {
     const std::int64_t requests = check_tokens(comba::as_call(args));
     Argument("o", args.o).is_like(Argument("v", args.v));
-    check_states("state", args.state, args.state_indices ? kAny : requests, args);
+    check_states("state", std::optional(args.state), args.state_indices ? kAny : requests, args);
     if (args.state_indices) {
       check_state_indices(args.q, *args.state_indices);
     }

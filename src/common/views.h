@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <span>
 #include <type_traits>
 
@@ -15,6 +16,24 @@ inline std::span<const std::int64_t> shape_of(const TensorView& view) {
 }
 
 inline bool is_empty(const TensorView& view) { return std::ranges::count(shape_of(view), 0) > 0; }
+
+/// False if each axis steps over all that the axes of smaller strides span. Slices and
+/// permutations of a dense array do; a broadcast does not.
+inline bool may_overlap_itself(const TensorView& view) {
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const std::int64_t step = std::abs(view.strides[axis]);
+    std::int64_t spanned = 0;
+    for (int other = 0; other < view.rank; ++other) {
+      if (other != axis && std::abs(view.strides[other]) <= step) {
+        spanned += (view.shape[other] - 1) * std::abs(view.strides[other]);
+      }
+    }
+    if (view.shape[axis] > 1 && step <= spanned) {
+      return !is_empty(view);
+    }
+  }
+  return false;
+}
 
 /// The address of the element `offset` elements after a view's first.
 template <class Void>

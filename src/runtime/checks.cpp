@@ -60,6 +60,15 @@ Argument::Argument(std::string_view name, const TensorView& view) : name_(name),
   }
 }
 
+Argument::Argument(std::string_view name, const MutableTensorView& view)
+    : Argument(name, TensorView(view)) {
+  if (may_overlap_itself(view)) {
+    reject(name, "a tensor whose elements do not overlap, as it is written",
+           concat("shape ", shape_text(shape_of(view_)), " with strides ",
+                  shape_text(std::span(view.strides).first(view.rank))));
+  }
+}
+
 const Argument& Argument::has_shape(std::string_view axes,
                                     std::initializer_list<std::int64_t> extents) const {
   const auto fits = [](std::int64_t wanted, std::int64_t extent) {

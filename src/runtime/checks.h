@@ -37,6 +37,8 @@ class Argument {
  public:
   /// Checks that `view` describes memory at all.
   Argument(std::string_view name, const TensorView& view);
+  /// A tensor that is written may not overlap itself either.
+  Argument(std::string_view name, const MutableTensorView& view);
 
   /// `axes` names the extents, as in "(B, T, H, K)".
   const Argument& has_shape(std::string_view axes,

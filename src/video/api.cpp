@@ -75,7 +75,8 @@ void check_call(const Args& args) {
   Argument("o", args.o).is_like(q);
 }
 
-void check_lse(std::string_view name, const std::optional<TensorView>& lse, const TensorView& q) {
+template <class View>
+void check_lse(std::string_view name, const std::optional<View>& lse, const TensorView& q) {
   if (lse) {
     Argument(name, *lse)
         .has_shape("(B, NH, CQ * S)", {q.shape[0], q.shape[2], q.shape[1]})
@@ -132,7 +133,7 @@ struct VideoAttentionBackward {
 
   static void check(const Args& args) {
     check_call(args);
-    check_lse("lse", args.lse, args.q);
+    check_lse("lse", std::optional(args.lse), args.q);
     check_lse("d_lse", args.d_lse, args.q);
     Argument("d_o", args.d_o).is_like(Argument("o", args.o));
     Argument("d_q", args.d_q).is_like(Argument("q", args.q));

@@ -1,4 +1,6 @@
 #include <array>
+#include <random>
+#include <set>
 
 #include "common/alignment.h"
 #include "cpu/elements.h"
@@ -54,6 +56,28 @@ TEST(Alignment, ACopyPadsItsRows) {
   EXPECT_THAT(layout.view.strides, ElementsAre(48, 16, 1, 0, 0));
   EXPECT_EQ(layout.bytes, 192);
   EXPECT_TRUE(has_aligned_rows(layout.view));
+}
+
+TEST(Views, ThatRepeatAnAddressAreKnownToOverlap) {
+  std::mt19937 random(0);
+  int apart = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    TensorView view{.rank = 3};
+    for (int axis = 0; axis < 3; ++axis) {
+      view.shape[axis] = random() % 4;
+      view.strides[axis] = static_cast<int>(random() % 25) - 12;
+    }
+    const auto [a, b, c, d, e] = view.shape;
+    std::set<std::int64_t> offsets;
+    for (std::int64_t i = 0; i < a * b * c; ++i) {
+      offsets.insert(i / (b * c) * view.strides[0] + i / c % b * view.strides[1] +
+                     i % c * view.strides[2]);
+    }
+    EXPECT_TRUE(may_overlap_itself(view) || std::ssize(offsets) == a * b * c);
+    apart += may_overlap_itself(view) ? 0 : 1;
+  }
+  EXPECT_GT(apart, 1000);
+  EXPECT_FALSE(may_overlap_itself({.rank = 3, .shape = {4, 3, 2}, .strides = {100, 1, 3}}));
 }
 
 }  // namespace
