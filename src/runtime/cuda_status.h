@@ -13,8 +13,11 @@ inline void check_cuda(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {
     // Clears the runtime's record of it, or the caller's next check would find it again.
     cudaGetLastError();
-    throw CudaError(std::string("Longwave failed to ") + action + ": " +
-                    cudaGetErrorString(status));
+    const bool lacks_code =
+        status == cudaErrorUnsupportedPtxVersion || status == cudaErrorNoKernelImageForDevice;
+    throw CudaError(
+        std::string("Longwave failed to ") + action + ": " + cudaGetErrorString(status) +
+        (lacks_code ? " Build Longwave with this GPU in CUDAARCHS, or update the driver." : ""));
   }
 }
 

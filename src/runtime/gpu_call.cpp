@@ -42,6 +42,7 @@ int device_attribute(cudaDeviceAttr attribute, int device) {
 }
 
 DeviceInfo query_device(int device) {
+  driver();  // reports a driver that is too old more clearly than the calls below would
   const int major = device_attribute(cudaDevAttrComputeCapabilityMajor, device);
   if (major < 8) {
     throw Unsupported(concat("Longwave needs a GPU of compute capability 8.0 or more; cuda:",
@@ -64,24 +65,13 @@ cudaFuncAttributes prepare_kernel(const void* kernel, bool use_sm90) {
 
 }  // namespace
 
-GpuCall::GpuCall(int device)
-    : device_(device),
-      previous_device_(device),
-      info_(memoised(device, [&] { return query_device(device); })) {}
+GpuCall::GpuCall(int device) : info_(memoised(device, [&] { return query_device(device); })) {}
 
 GpuCall::GpuCall(int device, const Context& context) : GpuCall(device) {
   context_ = context;
   measuring_ = false;
   free_ = aligned_part(context.workspace, context.workspace_bytes);
-  check_cuda(cudaGetDevice(&previous_device_), "find the current GPU");
-  // Even if it is current: in a new thread, this binds the context that driver calls need.
-  check_cuda(cudaSetDevice(device_), "select the tensors' GPU");
-}
-
-GpuCall::~GpuCall() {
-  if (previous_device_ != device_) {
-    cudaSetDevice(previous_device_);
-  }
+  guard_.emplace(device);
 }
 
 std::size_t GpuCall::workspace_bytes() const {
@@ -139,8 +129,9 @@ void GpuCall::submit() {
   if (measuring_) {
     reject("allocator", "the address of device memory", "a null pointer");
   }
+  const unsigned long long context_id = current_context_id();
   for (const Launch& launch : launches_) {
-    launch_now(launch);
+    launch_now(launch, context_id);
   }
 }
 
@@ -152,10 +143,11 @@ void GpuCall::enqueue(const void* kernel, const LaunchShape& shape,
   }
 }
 
-void GpuCall::launch_now(const Launch& launch) {
+void GpuCall::launch_now(const Launch& launch, unsigned long long context_id) {
   const void* kernel = launch.kernel;
   const LaunchShape& shape = launch.shape;
-  const int ptx_version = memoised(std::pair(kernel, device_), [&] {
+  // A kernel's attributes belong to the context.
+  const int ptx_version = memoised(std::pair(kernel, context_id), [&] {
     return prepare_kernel(kernel, info_.use_sm90).ptxVersion;
   });
 

@@ -11,6 +11,7 @@
 #include "common/arch.h"
 #include "longwave/context.h"
 #include "longwave/tensor.h"
+#include "runtime/driver.h"
 
 namespace longwave {
 
@@ -39,9 +40,8 @@ class GpuCall {
  public:
   /// Only measures the workspace.
   explicit GpuCall(int device);
-  /// Makes `device` current for its lifetime.
+  /// The thread has a context on `device` for its lifetime.
   GpuCall(int device, const Context& context);
-  ~GpuCall();
   GpuCall(const GpuCall&) = delete;
   GpuCall& operator=(const GpuCall&) = delete;
 
@@ -98,12 +98,11 @@ class GpuCall {
 
   void* allocate_bytes(std::size_t bytes);
   void enqueue(const void* kernel, const LaunchShape& shape, std::span<const std::byte> params);
-  void launch_now(const Launch& launch);
+  void launch_now(const Launch& launch, unsigned long long context_id);
 
   Context context_;
   bool measuring_ = true;
-  int device_;
-  int previous_device_;
+  std::optional<ContextGuard> guard_;
   DeviceInfo info_;
   std::size_t used_bytes_ = 0;
   std::span<std::byte> free_;  ///< of the workspace, or of the latest allocation

@@ -1,46 +1,17 @@
 #include "runtime/tensor_map.h"
 
-#include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
-
 #include <array>
 #include <cstdint>
 #include <string>
 
 #include "common/sequences.h"
 #include "longwave/errors.h"
+#include "runtime/driver.h"
 
 namespace longwave {
 namespace {
 
 constexpr int kMapRank = 5;
-
-struct Driver {
-  PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
-  int version = 0;
-};
-
-/// Looked up through the runtime, so that the library loads where there is no libcuda.
-const Driver& driver() {
-  static const Driver found = [] {
-    Driver driver;
-    if (cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled",
-                                         reinterpret_cast<void**>(&driver.encode), 12000,
-                                         cudaEnableDefault) != cudaSuccess ||
-        driver.encode == nullptr || cudaDriverGetVersion(&driver.version) != cudaSuccess) {
-      throw CudaError("the CUDA driver does not offer cuTensorMapEncodeTiled");
-    }
-    return driver;
-  }();
-  return found;
-}
-
-/// Drivers up to 13.1 can set a bit in the map of a tensor under 128 KiB that makes TMA fault.
-void mend_small_map(CUtensorMap& map) {
-  if (driver().version <= 13010) {
-    map.opaque[1] &= ~(std::uint64_t{1} << 21);
-  }
-}
 
 }  // namespace
 
@@ -48,29 +19,24 @@ CUtensorMap make_tile_map(const TensorView& view, int tile_tokens) {
   // TMA lists axes from the innermost out. An axis of length 1 needs some legal stride.
   std::array<cuuint64_t, kMapRank> extents{1, 1, 1, 1, 1};
   std::array<cuuint64_t, kMapRank> strides{2, 16, 16, 16, 16};
-  std::uint64_t tensor_bytes = 2;
   for (int i = 0; i < view.rank; ++i) {
     const int axis = view.rank - 1 - i;
     extents[i] = view.shape[axis];
     if (extents[i] > 1) {
       strides[i] = 2 * view.strides[axis];
-      tensor_bytes += (extents[i] - 1) * strides[i];
     }
   }
   const std::array<cuuint32_t, kMapRank> box{64, 1, static_cast<cuuint32_t>(tile_tokens), 1, 1};
   const std::array<cuuint32_t, kMapRank> steps{1, 1, 1, 1, 1};
 
   CUtensorMap map;
-  const CUresult result =
-      driver().encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kMapRank, const_cast<void*>(view.data),
-                      extents.data(), &strides[1], box.data(), steps.data(),
-                      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = driver().encode_tensor_map(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kMapRank, const_cast<void*>(view.data), extents.data(),
+      &strides[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw CudaError("cuTensorMapEncodeTiled failed with code " + std::to_string(result));
-  }
-  if (tensor_bytes < (128U << 10)) {
-    mend_small_map(map);
   }
   return map;
 }
@@ -86,9 +52,7 @@ CUtensorMap make_varlen_map(const TensorView& view, int tile_tokens) {
   windows.rank = 5;
   windows.shape = {kMaxTokens + 1, view.shape[1] + 1, kMaxTokens, view.shape[2], view.shape[3]};
   windows.strides = {kWrappingStride - stride, stride, stride, view.strides[2], 1};
-  CUtensorMap map = make_tile_map(windows, tile_tokens);
-  mend_small_map(map);  // the driver overrates the size of such a tensor
-  return map;
+  return make_tile_map(windows, tile_tokens);
 }
 
 }  // namespace longwave

@@ -13,6 +13,7 @@ add_executable(longwave_tests
   based_test.cpp
   comba_plan_test.cpp
   comba_test.cpp
+  context_test.cpp
   float16_test.cpp
   frame_cache_test.cpp
   settings_test.cpp
