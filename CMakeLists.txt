@@ -12,6 +12,7 @@ string(COMPARE NOTEQUAL "${CMAKE_CUDA_COMPILER}" NOTFOUND nvcc_found)
 option(LONGWAVE_CUDA "Build the GPU back ends" ${nvcc_found})
 option(LONGWAVE_TORCH "Build the PyTorch binding" OFF)
 option(LONGWAVE_TESTS "Build the C++ tests" OFF)
+option(LONGWAVE_SM80_ON_HOPPER "Give Hopper's portable back end an A100's code, for tests" OFF)
 option(LONGWAVE_BOUNDED_WAITS "Trap in barrier waits that would hang, for debugging" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

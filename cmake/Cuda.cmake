@@ -6,6 +6,12 @@ endif()
 set(LONGWAVE_CUTLASS_INCLUDE_DIR "" CACHE PATH
     "CUTLASS's include folder; by default, that of the Python package nvidia-cutlass")
 
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
+if(nvcc_banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.8)
+  message(FATAL_ERROR "Longwave needs CUDA 12.8 or later, but ${CMAKE_CUDA_COMPILER} is "
+                      "${CMAKE_MATCH_1}. Set CUDACXX to a newer nvcc, or LONGWAVE_CUDA to OFF for "
+                      "the CPU back end alone.")
+endif()
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
@@ -31,6 +37,13 @@ endfunction()
 add_kernel_family(longwave_generic "${CMAKE_CUDA_ARCHITECTURES}")
 add_kernel_family(longwave_sm80 "${CMAKE_CUDA_ARCHITECTURES}")
 add_kernel_family(longwave_sm90 90a-real)
+if(LONGWAVE_SM80_ON_HOPPER)
+  # The A100's PTX, assembled for Hopper. CUDA_ARCHITECTURES cannot express that pair.
+  foreach(target longwave_generic longwave_sm80)
+    set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+    target_compile_options(${target} PRIVATE --generate-code=arch=compute_80,code=sm_90)
+  endforeach()
+endif()
 
 set_target_properties(longwave PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(longwave PRIVATE CUDA::cudart_static)
