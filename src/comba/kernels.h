@@ -19,6 +19,9 @@ void launch_chunk(Sm90 arch, const CombaArgs& args, GpuCall& call);
 void launch_chunk(Sm80 arch, const CombaBackwardArgs& args, GpuCall& call);
 void launch_chunk(Sm90 arch, const CombaBackwardArgs& args, GpuCall& call);
 
+/// A copy in the workspace of fp16 keys with aligned rows, after l2norm.
+TensorView launch_normalize(const TensorView& keys, GpuCall& call);
+
 /// Token by token in fp32, on tensors of any dtype and strides. The two states may be one tensor,
 /// and `state_indices` then gives each sequence's slot in it.
 void launch_recurrent(const CombaArgs& args, const std::optional<TensorView>& state_indices,

@@ -121,11 +121,22 @@ __device__ inline float lane_dot(const Accumulator& a, const Accumulator& b) {
   return sum;
 }
 
+/// The largest magnitude among the lane's elements of each of its rows. NaN does not count.
+template <int Frags>
+__device__ inline RowValues lane_magnitudes(const Accumulator (&frags)[Frags]) {
+  RowValues top{0, 0};
+#pragma unroll
+  for (int i = 0; i < 8 * Frags; ++i) {
+    top.x[row_half(i % 8)] = fmaxf(top.x[row_half(i % 8)], fabsf(frags[i / 8][i % 8]));
+  }
+  return top;
+}
+
 template <int Frags, class Factor>
 __device__ inline void scale(Accumulator (&frags)[Frags], const Factor& factor) {
 #pragma unroll
-  for (Accumulator& frag : frags) {
-    frag = frag * factor;
+  for (int i = 0; i < Frags; ++i) {  // nvcc does not always unroll a range-for over a member
+    frags[i] = frags[i] * factor;
   }
 }
 
@@ -141,6 +152,14 @@ __device__ inline void round_to(Fragment (&to)[Frags], const Accumulator (&from)
   for (int i = 0; i < Frags; ++i) {
     to[i] = round_to<T>(from[i]);
   }
+}
+
+template <class T>
+__device__ inline Accumulator widen(const Fragment& frag) {
+  return generate([&](int e) {
+    const float2 pair = unpack<T>(frag.pairs[e / 2]);
+    return e % 2 == 0 ? pair.x : pair.y;
+  });
 }
 
 /// `frags[index]`, without an index into registers.
@@ -171,6 +190,16 @@ __device__ inline void round_columns(Fragment (&to)[Frags], const Accumulator (&
   }
 }
 
+/// The same, from a rounded original.
+template <class T, int Frags>
+__device__ inline void round_columns(Fragment (&to)[Frags], const Fragment (&from)[Frags],
+                                     const float* factors) {
+#pragma unroll
+  for (int i = 0; i < Frags; ++i) {
+    to[i] = round_to<T>(widen<T>(from[i]) * ColumnValues::load(factors + kFrag * i));
+  }
+}
+
 /// Zeroes the elements whose column exceeds their row by more than `reach`.
 __device__ inline Fragment keep_lower(Fragment frag, int reach) {
 #pragma unroll
@@ -179,14 +208,6 @@ __device__ inline Fragment keep_lower(Fragment frag, int reach) {
     frag.pairs[i] &= __funnelshift_rc(~0U, 0, 16 * max(excess, 0));
   }
   return frag;
-}
-
-template <class T>
-__device__ inline Accumulator widen(const Fragment& frag) {
-  return generate([&](int e) {
-    const float2 pair = unpack<T>(frag.pairs[e / 2]);
-    return e % 2 == 0 ? pair.x : pair.y;
-  });
 }
 
 }  // namespace longwave

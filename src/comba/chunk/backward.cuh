@@ -67,8 +67,10 @@ void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
   const int slices = static_cast<int>(ceil_div(args.k.shape[3], kKeys));
   const MutableTensorView y = call.allocate_like(args.v);
   const MutableTensorView d_p = args.d_p.value_or(MutableTensorView{});
+  const CombaBackwardArgs unit = with_l2norm_applied<T>(args, call);
   const GradientParams params{
-      .keys = {Strided(args.q), Strided(args.k), Strided(args.p.value_or(args.k))},
+      .keys = {Strided(unit.q), Strided(unit.k), Strided(unit.p.value_or(unit.k))},
+      .raw_keys = {Strided(args.q), Strided(args.k), Strided(args.p.value_or(args.k))},
       .values = {Strided(args.d_o), Strided(y), Strided(args.d_v)},
       .d_keys = {MutableStrided(key_parts(args.d_q, heads, call)),
                  MutableStrided(key_parts(args.d_k, heads, call)),
@@ -88,7 +90,7 @@ void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
       .has_p = args.p.has_value(),
       .before_decay = args.read == CombaRead::kBeforeDecay,
       .l2norm = args.l2norm};
-  launch_recurrences<Kernels>(args, params, y, call);
+  launch_recurrences<Kernels>(unit, params, y, call);
   call.launch(chunk_gradients<Arch, T, kKeys>,
               {.grid = static_cast<unsigned>(params.chunks().numbers()) * params.heads * slices,
                .threads = kGradientThreads,

@@ -49,6 +49,8 @@ struct ReversePass : BackwardPassTraits {
   static constexpr PdlWait kPdlWait = PdlWait::kFirst;
 
   template <class T>
+  static constexpr bool kBetaOnColumns = false;
+  template <class T>
   __device__ static BetaFactors beta_factors(float beta) {
     return {split_beta<T>(beta).applied, -split_beta<T>(beta).deferred, 1};
   }
@@ -57,8 +59,9 @@ struct ReversePass : BackwardPassTraits {
 /// From V to Y. It is launched behind the reverse pass, which has waited for what both need.
 struct RecomputePass : BackwardPassTraits {
   static constexpr PdlWait kPdlWait = PdlWait::kLast;
-  static constexpr bool kBetaOnColumns = true;
 
+  template <class T>
+  static constexpr bool kBetaOnColumns = true;
   template <class T>
   __device__ static BetaFactors beta_factors(float beta) {
     return {1, 1, beta};

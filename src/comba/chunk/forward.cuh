@@ -1,6 +1,7 @@
 // The forward pass: segment summaries and their scan where sequences are split, then the outputs.
 #pragma once
 
+#include "comba/chunk/l2norm.cuh"
 #include "comba/chunk/params.cuh"
 #include "runtime/gpu_call.h"
 
@@ -19,8 +20,9 @@ struct OutputPass : PassTraits {
 
 /// `Launcher` is that of an architecture's launch.cuh.
 template <template <class, int, class> class Launcher>
-void launch_forward(const CombaArgs& args, GpuCall& call) {
-  with_row_type(args.k, [&]<class T, int KeyDim> {
+void launch_forward(const CombaArgs& given, GpuCall& call) {
+  with_row_type(given.k, [&]<class T, int KeyDim> {
+    const CombaArgs args = with_l2norm_applied<T>(given, call);
     using Kernels = Launcher<T, KeyDim, ChunkParams>;
     const Sequences sequences(args.v, args.cu_seqlens);
     const Plan plan =

@@ -36,7 +36,8 @@ template <class Arch>
 inline constexpr int kWidestKeySlice = kIsSm90<Arch> ? 128 : 64;
 
 struct GradientParams {
-  Strided keys[kRoles];
+  Strided keys[kRoles];           ///< as the recurrences read them
+  Strided raw_keys[kRoles];       ///< before any l2norm
   Strided values[kRoles];         ///< dO, Y and applied * Z
   MutableStrided d_keys[kRoles];  ///< by value head
   GateTensor g, beta;
@@ -75,6 +76,7 @@ struct GradientShared {
   alignas(16) float key_gains[kChunk];  ///< beta times the key's reciprocal norm
   float squared_norms[kRoles][kChunk];
   alignas(8) float dots[kRoles][kChunk];
+  alignas(16) float largest_scores[2][kWarpgroupWarps];  ///< in fp16, each warp's bound on F and H
   float d_last_gate[kWarpgroupWarps];  ///< each warp's part of the gradient of G_last
 };
 
@@ -93,7 +95,7 @@ class ChunkGradient {
     if constexpr (IsDk) {
       add_intra_chunk_dk();
     } else {
-      add_intra_chunk_dq_dp({reciprocal_norm(squares.x[0]), reciprocal_norm(squares.x[1])});
+      add_intra_chunk_dq_dp({fused_norm(squares.x[0]), fused_norm(squares.x[1])});
     }
     const RowValues dots = dots_with_inputs();
     shared_.dots[role_][first_row_ + row_of(0)] = dots.x[0];
@@ -111,6 +113,21 @@ class ChunkGradient {
 
   __device__ static void sync_block() {
     UnalignedNamedBarrier{0, kGradientThreads}.arrive_and_wait();
+  }
+
+  __device__ static float fused_norm(float square) {
+    return kFusesL2Norm<T> ? reciprocal_norm(square) : 1;
+  }
+
+  /// F and H have the size of dO times V, which fp16 need not hold. There each is scaled by a power
+  /// of two, the same for all its rows, as dK takes the transpose.
+  [[nodiscard]] __device__ float scores_scale(bool of_h) const {
+    if constexpr (kIsFloat16<T>) {
+      const float4 top = *reinterpret_cast<const float4*>(shared_.largest_scores[of_h]);
+      return pow2_scale<10>(fmaxf(fmaxf(fmaxf(top.x, top.y), fmaxf(top.z, top.w)), 0x1p-60F));
+    } else {
+      return 1;
+    }
   }
 
   [[nodiscard]] __device__ const auto& keys_of(int role) const {
@@ -151,12 +168,14 @@ class ChunkGradient {
       gates.store(shared_.gates, params_.before_decay);
     }
     // Norms take whole rows, not only this block's slice. Two threads share a token.
+    const Strided& raw = kFusesL2Norm<T> ? keys : params_.raw_keys[role_];
+    const T* raw_row = raw.at<T>(tokens_.batch, tokens_.first, head_ / params_.heads_per_key);
     float square = 0;
     if (const int token = thread_ / 2; params_.l2norm && token < tokens_.length) {
 #pragma unroll 4
       for (int key = thread_ % 2 * 8; key < params_.key_dim; key += 16) {
         const Accumulator x =
-            load_vec8(first_row + token * keys.strides[1] + key, params_.key_dim - key);
+            load_vec8(raw_row + token * raw.strides[1] + key, params_.key_dim - key);
         square += lane_dot(x, x);
       }
     }
@@ -194,7 +213,12 @@ class ChunkGradient {
     }
     if (IsDk && thread_ < kChunk) {
       shared_.key_gains[thread_] =
-          shared_.gates.beta[thread_] * reciprocal_norm(shared_.squared_norms[kDk][thread_]);
+          shared_.gates.beta[thread_] * fused_norm(shared_.squared_norms[kDk][thread_]);
+    }
+    if constexpr (kIsFloat16<T> && !IsDk) {
+      const RowValues top = lane_magnitudes(scores_);
+      shared_.largest_scores[role_ == kDp][first_row_ / kFrag] =
+          warp_max(fmaxf(top.x[0], top.x[1])) * (role_ == kDp ? 1 : fabsf(params_.scale));
     }
     cp_async_wait<0>();
     fence_proxy_async(Arch{});
@@ -212,7 +236,7 @@ class ChunkGradient {
     for (int row = 0; row < 2; ++row) {
       const int token = first_row_ + row_of(2 * row);
       const BetaSplit step = split_beta<T>(gates.beta[token]);
-      gains.x[row] = (is_dp ? -step.deferred : params_.scale) * norms.x[row];
+      gains.x[row] = (is_dp ? -step.deferred : params_.scale) * norms.x[row] * scores_scale(is_dp);
       if (is_dp && first_key_ == 0 && token < tokens_.length && row_of(0) / 2 == column_of(0) / 2) {
         const float product = row_of(0) % 2 == 0 ? diagonal[6 * row] : diagonal[6 * row + 1];
         params_.d_beta.store<T>(tokens_.batch, tokens_.first + token, head_,
@@ -233,6 +257,9 @@ class ChunkGradient {
     scale(acc_, RowValues{gains.x[0] * fast_exp2(logs.x[0]), gains.x[1] * fast_exp2(logs.x[1])});
     gemm_ab<Acc::kAdd>(Arch{}, acc_, weights, shared_.keys[kDk]);
     gemm_wait<0>(Arch{}, acc_);
+    if constexpr (kIsFloat16<T>) {
+      scale(acc_, pow2_inverse(scores_scale(is_dp)));
+    }
   }
 
   /// Adds F^T Q + H^T P.
@@ -253,9 +280,19 @@ class ChunkGradient {
       weights[i / kChunkFrags][i % kChunkFrags] =
           load_transposed(shared_.d_scores[i / kChunkFrags], i % kChunkFrags * kFrag, first_row_);
     }
+    if constexpr (kIsFloat16<T>) {
+      scale(acc_, scores_scale(false));
+    }
     gemm_ab<Acc::kAdd>(Arch{}, acc_, weights[0], shared_.keys[kDq]);
+    if constexpr (kIsFloat16<T>) {
+      gemm_wait<0>(Arch{}, acc_);
+      scale(acc_, scores_scale(true) * pow2_inverse(scores_scale(false)));
+    }
     gemm_ab<Acc::kAdd>(Arch{}, acc_, weights[1], keys_of(kDp));
     gemm_wait<0>(Arch{}, acc_);
+    if constexpr (kIsFloat16<T>) {
+      scale(acc_, pow2_inverse(scores_scale(true)));
+    }
   }
 
   [[nodiscard]] __device__ RowValues dots_with_inputs() const {
@@ -272,15 +309,17 @@ class ChunkGradient {
   }
 
   /// Projects out the component along the row. With several slices of keys the dot products are
-  /// partial, and reduce.cuh does that. A row of zeros gets the factor that it was denied.
+  /// partial, and reduce.cuh does that. Also applies the reciprocal norm where the GEMMs have not.
   __device__ void l2norm_backward(const RowValues& squares, const RowValues& dots) {
     RowValues along;
     RowValues gain;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      along.x[row] =
-          params_.slices == 1 ? __fdividef(-dots.x[row], squares.x[row] + kL2NormEpsilon) : 0;
-      gain.x[row] = squares.x[row] == 0 ? fast_rsqrt(kL2NormEpsilon) : 1;
+      const float square = squares.x[row] + kL2NormEpsilon;
+      gain.x[row] = kFusesL2Norm<T> && squares.x[row] != 0 ? 1 : fast_rsqrt(square);
+      along.x[row] = params_.slices > 1 ? 0
+                     : kFusesL2Norm<T>  ? __fdividef(-dots.x[row], square)
+                                        : -dots.x[row] * gain.x[row];
     }
 #pragma unroll
     for (int i = 0; i < kKeyFrags; ++i) {

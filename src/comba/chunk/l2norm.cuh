@@ -2,26 +2,32 @@
 #pragma once
 
 #include "comba/dispatch.h"
+#include "comba/kernels.h"
 #include "device/mma.cuh"
 
 namespace longwave::comba {
 
-/// The squared lengths of the lane's two among the 16 rows from `first_row` on. Squares outgrow
-/// fp16, so they are summed in fp32.
-template <int Rows, int Columns>
-__device__ inline RowValues row_squares(const Tile<Float16, Rows, Columns>& tile, int first_row) {
-  RowValues sums{0, 0};
-#pragma unroll 4
-  for (int column = 0; column < Columns; column += kFrag) {
-    const Accumulator x = widen<Float16>(load_fragment(tile, first_row, column));
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      sums.x[row_half(e)] += x.x[e] * x.x[e];
+/// bf16 kernels fold the reciprocal norms into their fp32 factors. In fp16 an operand such as
+/// U / |k| would leave the type's range, so those kernels are given normalised copies.
+template <class T>
+inline constexpr bool kFusesL2Norm = !kIsFloat16<T>;
+
+/// The arguments of either direction, as the recurrences take them.
+template <class T, class Args>
+Args with_l2norm_applied(Args args, GpuCall& call) {
+  if (args.l2norm && !kFusesL2Norm<T>) {
+    args.q = launch_normalize(args.q, call);
+    args.k = launch_normalize(args.k, call);
+    if (args.p) {
+      args.p = launch_normalize(*args.p, call);
     }
+    args.l2norm = false;
   }
-  return {row_sum(sums.x[0]), row_sum(sums.x[1])};
+  return args;
 }
 
+/// The squared lengths of the lane's two among the 16 rows from `first_row` on.
+///
 /// bf16 has the range to sum squares in packed 16-bit FMAs. Short chains keep the rounding errors
 /// small and unbiased, and they average out over a row. An MMA with ones adds the chains of all
 /// lanes: shuffles would queue for shared memory.
@@ -46,8 +52,8 @@ __device__ inline RowValues row_squares(const Tile<BFloat16, Rows, Columns>& til
   return {sums[0], sums[2]};
 }
 
-/// 1 / sqrt(|x|^2 + 1e-6). A row of zeros gets 1: any factor is right for it, and a large one could
-/// overflow in fp16.
+/// 1 / sqrt(|x|^2 + 1e-6). A row of zeros gets 1: any factor is right for it, and without l2norm
+/// every square is given as zero.
 __device__ inline float reciprocal_norm(float square) {
   return square == 0 ? 1 : fast_rsqrt(square + kL2NormEpsilon);
 }

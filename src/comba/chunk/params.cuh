@@ -32,6 +32,7 @@ struct alignas(16) StateFactors {
   float read[kChunk];   ///< of P S
   float query[kChunk];  ///< of Q S
   float write[kChunk];  ///< of U, in the state update
+  float a_row[kChunk];  ///< in fp16, what the stored row of A must be multiplied by
   float decay;          ///< of the state over the chunk
 };
 
@@ -151,11 +152,13 @@ struct PassTraits {
   static constexpr PdlWait kPdlWait = PdlWait::kAfterPrologue;
   static constexpr unsigned kClusterSize = 1;
 
-  /// Inverts I + M B, in the place of I + B M.
-  static constexpr bool kBetaOnColumns = false;
+  /// Inverts I + M B, in the place of I + B M. That solves for Y = U / beta, and beta joins A and
+  /// the state update. In fp16, a T that included a small beta would be subnormal.
+  template <class T>
+  static constexpr bool kBetaOnColumns = kIsFloat16<T>;
   template <class T>
   __device__ static BetaFactors beta_factors(float beta) {
-    return {beta, 1, 1};
+    return kBetaOnColumns<T> ? BetaFactors{1, 1, beta} : BetaFactors{beta, 1, 1};
   }
 
   /// Is given a warp's rounded state at the start of each chunk.

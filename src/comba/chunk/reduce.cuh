@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kReduceThreads)
   }
   if (parts.l2norm && parts.slices > 1) {
     const Accumulator x =
-        load_vec8(parts.keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count);
+        load_vec8(parts.raw_keys[blockIdx.y].at<T>(at.batch, at.token, at.head) + key, count);
     sum = sum + x * (-sum_over_lanes(lane_dot(x, sum)) /
                      (sum_over_lanes(lane_dot(x, x)) + kL2NormEpsilon));
   }

@@ -85,16 +85,43 @@ __device__ RowFactors make_factors(const RowGates& gates, const Norms& norms,
     const float beta = gates.beta.x[row];
     const float read = fast_exp2(log_seen) * norms.p.x[row];
     const float write = fast_exp2(gates.total - log_decay) * norms.k.x[row];
-    rows.read.x[row] = (Pass::kBetaOnColumns ? -1 : -beta) * norms.p.x[row] *
+    rows.read.x[row] = (Pass::template kBetaOnColumns<T> ? -1 : -beta) * norms.p.x[row] *
                        fast_exp2(log_seen - rows.log_query.x[row]);
     state.read[token] = Pass::template beta_factors<T>(beta).read * read;
-    state.query[token] = fast_exp2(log_decay) * query * params.outer_scale;
+    if constexpr (!kIsFloat16<T>) {
+      state.query[token] = fast_exp2(log_decay) * query * params.outer_scale;
+    }
     state.write[token] = Pass::template beta_factors<T>(beta).write * write;
   }
   if (first_token == 0) {
     state.decay = fast_exp2(gates.total);
   }
   return rows;
+}
+
+/// Applies the outer scale to Q K^T. In fp16 each row is also scaled by a power of two, since A has
+/// the size of q . k, which that type need not hold. Forwards, O is summed at the row's scale.
+/// In reverse, dO takes the inverse, and then has the size of Z if A's rows have a size of 1.
+template <class T, class Pass>
+__device__ void scale_scores(Accumulator (&qk)[kChunkFrags], const RowGates& gates,
+                             const ChunkParams& params, int first_token, StateFactors& state) {
+  if constexpr (Pass::kQueries && kIsFloat16<T>) {
+    const float whole_scale = params.exponent_scale * params.outer_scale;
+    RowValues factors = lane_magnitudes(qk);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int token = first_token + row_of(2 * row);
+      const float top = fmaxf(row_max(factors.x[row]) * fabsf(whole_scale), 0x1p-40F);
+      const float factor = pow2_scale<(Pass::kReverse ? 0 : 8)>(top);
+      state.a_row[token] = pow2_inverse(factor);
+      state.query[token] =
+          fast_exp2(gates.log_decay.x[row]) * whole_scale * (Pass::kReverse ? 1 : factor);
+      factors.x[row] = factor * params.outer_scale;
+    }
+    scale(qk, factors);
+  } else if (Pass::kQueries && params.outer_scale != 1) {
+    scale(qk, params.outer_scale);
+  }
 }
 
 /// Turns fragment row `row` of P K^T and Q K^T into that of T and A.
@@ -107,7 +134,8 @@ __device__ void wy_transform(const Accumulator (&pk)[kChunkFrags],
     const auto earlier = ColumnValues::load(key_logs + kFrag * j);
     const Accumulator decay =
         generate([&](int e) { return fast_exp2(rows.log_query[e] - earlier[e]); });
-    return Pass::kBetaOnColumns ? decay * ColumnValues::load(gates.beta + kFrag * j) : decay;
+    return Pass::template kBetaOnColumns<T> ? decay * ColumnValues::load(gates.beta + kFrag * j)
+                                            : decay;
   };
 
   // Until the end, T's tile holds the operands of the inversion. The loop is the same for every

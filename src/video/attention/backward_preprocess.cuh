@@ -1,5 +1,5 @@
-// The backward preprocess: for each query, delta = rowsum(dO * O) - d_lse, and lse in base 2. In
-// fp16 it also finds the largest incoming gradient. It uses no shared memory and no barriers.
+// The backward preprocess: for each query, delta = rowsum(dO * O) - d_lse, and lse in base 2. It
+// uses no shared memory and no barriers.
 #pragma once
 
 #include <cmath>
@@ -30,23 +30,14 @@ __global__ void __launch_bounds__(kPreprocessQueries* kPreprocessLanes)
                       .head = static_cast<int>(blockIdx.x / blocks % problem.heads)};
   const int lane = static_cast<int>(threadIdx.x % kPreprocessLanes);
   RowStats stats{kInfinity, 0};
-  float largest = 0;
-  const auto measure = [&](float gradient) {
-    largest = isfinite(gradient) ? fmaxf(largest, fabsf(gradient)) : largest;
-  };
   if (at.token < problem.queries) {
     for (int column = 8 * lane; column < problem.head_dim; column += 8 * kPreprocessLanes) {
       const Accumulator d_o = load_vec8(params.d_o.at<T>(at.batch, at.token, at.head) + column, 8);
       stats.delta +=
           lane_dot(d_o, load_vec8(params.o.at<T>(at.batch, at.token, at.head) + column, 8));
-      for (const float x : d_o.x) {
-        measure(x);
-      }
     }
     if (params.d_lse.data != nullptr && lane == 0) {
-      const float d_lse = *params.d_lse.at<float>(at.batch, at.head, at.token);
-      stats.delta -= d_lse;
-      measure(d_lse);
+      stats.delta -= *params.d_lse.at<float>(at.batch, at.head, at.token);
     }
     stats.lse =
         problem.schedule.frames[at.batch] < 0
@@ -56,12 +47,6 @@ __global__ void __launch_bounds__(kPreprocessQueries* kPreprocessLanes)
   stats.delta = sum_over_lanes<kPreprocessLanes>(stats.delta);
   if (lane == 0) {
     *params.backward.stats_of(problem, at) = stats;
-  }
-  if constexpr (kIsFloat16<T>) {
-    const unsigned bits = __float_as_uint(warp_max(largest));
-    if (lane_index() == 0 && bits > __ldcg(params.backward.largest_gradient)) {
-      atomicMax(params.backward.largest_gradient, bits);
-    }
   }
 }
 

@@ -25,9 +25,7 @@ struct RowStats {
 inline constexpr int kStatsPadding = 128;
 
 struct Backward {
-  RowStats* stats;  ///< (B, NH, padded_queries)
-  /// For fp16: the largest finite magnitude in d_o and d_lse, which sets the scale of dS.
-  unsigned* largest_gradient;
+  RowStats* stats;           ///< (B, NH, padded_queries)
   MutableTokens results[2];  ///< dQ; or dK and dV, of which one may be null
   int padded_queries;
   int table_width;
@@ -116,11 +114,7 @@ class Gradients {
   static constexpr bool kNeedsDS = Traits::kGrad != Grad::kDV;
   static constexpr bool kNeedsDV = Traits::kGrad == Grad::kDV || Traits::kGrad == Grad::kDKDV;
 
-  __device__ explicit Gradients(const Backward& backward) : backward_(backward) {
-    if constexpr (kIsFloat16<T>) {
-      ds_scale_ = pow2_scale<2 - kLog2ProbScale>(__uint_as_float(*backward.largest_gradient));
-    }
-  }
+  __device__ explicit Gradients(const Backward& backward) : backward_(backward) {}
 
   /// These two issue the GEMMs S = Q K^T and dP = dO V^T, or their transposes, in this order.
   __device__ void issue_qk(const ResidentTile& resident, const StreamedTile& streamed) {
@@ -184,6 +178,7 @@ class Gradients {
   /// For dQ. With equal references, the stream-K merge is a plain sum of the partial results.
   template <int Warps>
   __device__ void epilogue(const Problem& problem, const QueryWork& work, int warp) {
+    undo_ds_scale();
     OnlineSoftmax no_rescaling;
     no_rescaling.reference = {0, 0};
     if (work.stream_k_fixup<Warps>(problem, warp, acc_dq_or_dk_, no_rescaling)) {
@@ -193,6 +188,7 @@ class Gradients {
   }
 
   __device__ void epilogue(const Problem& problem, const KeyWork& work, int warp) {
+    undo_ds_scale();
     TileOrigin origin = work.origin;
     origin.token += kFrag * warp;
     store_results(problem, origin, work.keys - kFrag * warp);
@@ -220,9 +216,35 @@ class Gradients {
     gemm_wait<0>(Arch{}, d_probs_);
 #pragma unroll
     for (int j = 0; j < kFrags; ++j) {
-      const auto minus_delta = deltas(j) * -ds_scale_;
-      d_probs_[j] = generate(
-          [&](int e) { return scores_[j][e] * fmaf(d_probs_[j][e], ds_scale_, minus_delta[e]); });
+      const auto delta = deltas(j);
+      d_probs_[j] = generate([&](int e) { return scores_[j][e] * (d_probs_[j][e] - delta[e]); });
+    }
+    if constexpr (kIsFloat16<T>) {
+      scale_to_fp16_range();
+    }
+  }
+
+  /// dS has the size of dO times V, which fp16 need not hold, so each row has a scale of its own.
+  /// As in the online softmax, it only falls, and the accumulator is rescaled when it does.
+  __device__ void scale_to_fp16_range() {
+    const RowValues top = lane_magnitudes(d_probs_);
+    if (__any_sync(kAllLanes,
+                   fmaxf(top.x[0] * ds_scale_.x[0], top.x[1] * ds_scale_.x[1]) > 0x1p15F)) {
+      RowValues change;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float lower = fminf(ds_scale_.x[row], pow2_scale<10>(row_max(top.x[row])));
+        change.x[row] = lower * pow2_inverse(ds_scale_.x[row]);
+        ds_scale_.x[row] = lower;
+      }
+      scale(acc_dq_or_dk_, change);
+    }
+    scale(d_probs_, ds_scale_);
+  }
+
+  __device__ void undo_ds_scale() {
+    if constexpr (kIsFloat16<T> && kNeedsDS) {
+      scale(acc_dq_or_dk_, RowValues{pow2_inverse(ds_scale_.x[0]), pow2_inverse(ds_scale_.x[1])});
     }
   }
 
@@ -234,7 +256,7 @@ class Gradients {
       }
     };
     if constexpr (kNeedsDS) {
-      store(acc_dq_or_dk_, backward_.scale * pow2_inverse(ds_scale_), backward_.results[0]);
+      store(acc_dq_or_dk_, backward_.scale, backward_.results[0]);
     }
     if constexpr (kNeedsDV) {
       store(acc_dv_, 1, backward_.results[1]);
@@ -242,9 +264,9 @@ class Gradients {
   }
 
   const Backward& backward_;
-  float ds_scale_ = 1;           ///< dS is scaled by this, and by the scale of P
-  Accumulator scores_[kFrags];   ///< S, then P
-  Accumulator d_probs_[kFrags];  ///< dP, then dS
+  RowValues ds_scale_{0x1p60F, 0x1p60F};  ///< of fp16 dS, beside the scale of P
+  Accumulator scores_[kFrags];            ///< S, then P
+  Accumulator d_probs_[kFrags];           ///< dP, then dS
   Accumulator acc_dq_or_dk_[Traits::kHeadDim / kFrag] = {};
   Accumulator acc_dv_[Traits::kHeadDim / kFrag] = {};
 };

@@ -48,7 +48,6 @@ void launch_backward(const VideoAttentionBackwardArgs& args, const Tiling& tilin
   const int padded_queries = round_up(problem.queries, kStatsPadding);
   const std::int64_t stat_rows = batch * problem.heads * padded_queries;
   Backward backward{.stats = call.allocate<RowStats>(stat_rows),
-                    .largest_gradient = problem.schedule.spare_zero,
                     .results = {MutableTokens(args.d_q)},
                     .padded_queries = padded_queries,
                     .table_width = static_cast<int>(args.frame_table.shape[1]),

@@ -68,7 +68,6 @@ __global__ void __launch_bounds__(kThreads) build_schedule(const Params params) 
   }
   if (thread == 0) {
     *schedule.partition = partition;
-    *schedule.spare_zero = 0;
   }
 }
 
@@ -96,7 +95,6 @@ Schedule make_schedule(const TensorView& q, const History& history, const Tiling
       .partition = call.allocate<Partition>(1),
       .splits = call.allocate<SplitPoint>(tiling.blocks + 1),
       .counters = call.allocate<int>(tiling.counters()),
-      .spare_zero = call.allocate<unsigned>(1),
   };
   call.launch(build_schedule, {.grid = 1, .threads = kThreads},
               Params{.schedule = schedule,

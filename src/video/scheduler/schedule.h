@@ -24,7 +24,6 @@ struct Schedule {
   /// The stream-K merge's counts of stored partial results, zeroed: one for each 16 queries of the
   /// split output tile that each block begins.
   int* counters;
-  unsigned* spare_zero;  ///< zeroed here for Backward::largest_gradient, which saves a memset
 
   [[nodiscard]] constexpr Workload workload() const {
     return {{requests, static_cast<std::size_t>(batch)}, output_tiles_per_request};

@@ -141,6 +141,9 @@ class Mainloop {
       scale_columns(output, factors.query);
       round_to<T>(operand, update);
       add_triangular<true>(output, operand, next());
+      if constexpr (kIsFloat16<T>) {
+        scale_columns(output, factors.a_row);
+      }
     }
     if constexpr (Pass::kStoresResult) {
       epilogue(kOutput ? output : update);
@@ -160,15 +163,18 @@ class Mainloop {
     Operand d_o;
     load_values(d_o);
     scale_columns(update, factors.write);
-    add_triangular<false>(update, d_o, next());
+    if constexpr (kIsFloat16<T>) {
+      Operand for_a;
+      round_columns<T>(for_a, d_o, factors.a_row);
+      add_triangular<false>(update, for_a, next());
+    } else {
+      add_triangular<false>(update, d_o, next());
+    }
     solve(update);
     epilogue(update);
     Operand for_p;
     round_columns<T>(for_p, update, factors.read);
-#pragma unroll
-    for (int j = 0; j < kChunkFrags; ++j) {
-      d_o[j] = round_to<T>(widen<T>(d_o[j]) * ColumnValues::load(factors.query + kFrag * j));
-    }
+    round_columns<T>(d_o, d_o, factors.query);
     scale(state_, factors.decay);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {

@@ -50,9 +50,11 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     int position = 0;
     const auto next = [&](RowValues& sums) -> const PanelTile<T>& {
       const PanelTile<T>& tile = pipeline.next(chunk, position);
-      if (params.l2norm) {
-        const RowValues more = row_squares(tile, kFrag * row);
-        sums = {sums.x[0] + more.x[0], sums.x[1] + more.x[1]};
+      if constexpr (kFusesL2Norm<T>) {
+        if (params.l2norm) {
+          const RowValues more = row_squares(tile, kFrag * row);
+          sums = {sums.x[0] + more.x[0], sums.x[1] + more.x[1]};
+        }
       }
       return tile;
     };
@@ -77,7 +79,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     PreparedWy& prepared = work.prepared[chunk];
     const RowFactors rows =
         make_factors<T, Pass>(gates, norms, params, kFrag * row, prepared.factors);
-    scale(qk, params.outer_scale);
+    scale_scores<T, Pass>(qk, gates, params, kFrag * row, prepared.factors);
     __syncthreads();
     wy_transform<Pass>(pk, qk, rows, shared.scratch.key_logs, shared.gates, row, shared.wy,
                        shared.scratch.diagonals[row], NamedBarrier{1, kWarpgroupThreads});

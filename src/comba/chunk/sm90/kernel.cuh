@@ -183,23 +183,24 @@ __device__ WyRows wait_for_rows(const ChunkParams& params, SharedStorage<C>& sha
                                 int first_token) {
   const unsigned stage = shared.pipe_k.stage(chunk);
   const auto& keys = shared.keys[stage];
-  const bool computes_norms = params.l2norm && !C::kNormsInStateGroups;
+  constexpr bool kComputesNorms = C::kFusesNorms && !C::kNormsInStateGroups;
   Norms norms;
   shared.pipe_qp.consumer_wait(chunk);
-  if (computes_norms && params.has_p) {
-    norms.p = row_squares(keys.p, first_token);
-  }
-  if (computes_norms && C::kQueries) {
-    norms.q = row_squares(keys.q, first_token);
+  if constexpr (kComputesNorms) {
+    if (params.l2norm && params.has_p) {
+      norms.p = row_squares(keys.p, first_token);
+    }
+    if (params.l2norm && C::kQueries) {
+      norms.q = row_squares(keys.q, first_token);
+    }
   }
   shared.pipe_k.consumer_wait(chunk);
   const RowGates gates(shared.gates[stage], first_token);
-  if (computes_norms) {
-    norms.k = row_squares(keys.k, first_token);
-    if (!params.has_p) {
-      norms.p = norms.k;
+  if constexpr (kComputesNorms) {
+    if (params.l2norm) {
+      norms.k = row_squares(keys.k, first_token);
+      norms = Norms::of_squares({norms.q, norms.k, params.has_p ? norms.p : norms.k});
     }
-    norms = Norms::of_squares(norms);
   }
   if constexpr (C::kNormsInStateGroups) {
     if (params.l2norm) {
@@ -225,7 +226,7 @@ __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
 
     const auto [row_gates, norms] = wait_for_rows(params, shared, chunk, kFrag * warp);
     const float* key_logs = gates.log_decay;
-    if (params.l2norm) {
+    if (C::kFusesNorms && params.l2norm) {
       store_key_logs(norms.k, row_gates, kFrag * warp, shared.scratch[group]);
       key_logs = shared.scratch[group].key_logs;
     }
@@ -238,13 +239,12 @@ __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
     shared.pipe_wy.producer_acquire(chunk);
     const RowFactors rows = make_factors<typename C::T, typename C::Pass>(
         row_gates, norms, params, kFrag * warp, shared.factors[stage]);
-    if (params.l2norm) {
+    if (C::kFusesNorms && params.l2norm) {
       warpgroup.arrive_and_wait();
     }
     gemm_wait<0>(Sm90{}, pk, qk);
-    if (C::kQueries && params.outer_scale != 1) {
-      scale(qk, params.outer_scale);
-    }
+    scale_scores<typename C::T, typename C::Pass>(qk, row_gates, params, kFrag * warp,
+                                                  shared.factors[stage]);
 
     wy_transform<typename C::Pass>(pk, qk, rows, key_logs, gates, warp, shared.wy[stage],
                                    shared.scratch[group].diagonals[warp], warpgroup);

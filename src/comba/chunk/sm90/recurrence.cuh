@@ -145,6 +145,9 @@ __device__ void advance_state(PassTraits /*pass*/, const ChunkParams& params,
 
   if constexpr (C::kQueries) {
     gemm_wait<1>(Sm90{}, output);
+    if constexpr (kIsFloat16<T>) {
+      scale_columns(output, factors.a_row);
+    }
   }
   shared.pipe_wy.consumer_release(chunk);
   epilogue(shared, chunk, group, column, C::kQueries ? output : update);

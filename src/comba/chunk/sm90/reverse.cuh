@@ -28,6 +28,9 @@ __device__ void advance_state(ReversePass /*pass*/, const ChunkParams& params,
     d_o[j] = load_transposed(shared.values[shared.pipe_v.stage(chunk)][0], kFrag * j, column);
     for_q[j] = round_to<T>(widen<T>(d_o[j]) * ColumnValues::load(factors.query + kFrag * j));
   }
+  if constexpr (kIsFloat16<T>) {
+    round_columns<T>(d_o, d_o, factors.a_row);
+  }
   gemm_wait<0>(Sm90{}, update);
   scale_columns(update, factors.write);
   gemm_ab<Acc::kAdd>(Sm90{}, update, d_o, wy.a);

@@ -27,6 +27,7 @@ struct Traits {
   using Params = sm90::Params<typename Pass::Params>;
   static constexpr int kKeyDim = KeyDim;
   static constexpr bool kQueries = Pass::kQueries;
+  static constexpr bool kFusesNorms = kFusesL2Norm<T>;
   static constexpr bool kWide = StateGroups == 2;
 
   static constexpr int kStateGroups = StateGroups;
@@ -35,7 +36,7 @@ struct Traits {
                                    : KeyDim == 64           ? 3
                                                             : 2;
   /// A lone WY warpgroup sets the pace, so the state warpgroups compute the l2 norms for it.
-  static constexpr bool kNormsInStateGroups = kWide && kWyGroups > 0;
+  static constexpr bool kNormsInStateGroups = kFusesNorms && kWide && kWyGroups > 0;
   static constexpr int kWarpgroups = 1 + kWyGroups + kStateGroups;
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
   static constexpr int kColumns = kStateGroups * kWarpgroupRows;
