@@ -1,4 +1,4 @@
-// The only file outside PyTorch's stable ABI, which has no typed exceptions. PyTorch 2.16 picks the
+// Outside PyTorch's stable ABI, which has no typed exceptions. PyTorch 2.16 picks the
 // Python exception by the subclass of c10::Error, and raises std::invalid_argument as RuntimeError.
 //
 // From libc10 this file needs only c10::Error, with its constructor from a message alone. Both are
@@ -12,6 +12,7 @@
 
 #include <array>
 #include <cstddef>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -21,7 +22,7 @@ namespace {
 /// Has spare room, so that libc10's constructor stays in bounds if a later release adds members.
 template <class Error>
 struct Padded : Error {
-  explicit Padded(const std::exception& cause) : Error(std::string(cause.what())) {}
+  explicit Padded(const char* message) : Error(std::string(message)) {}
   std::array<std::byte, 256> spare{};
 };
 
@@ -31,7 +32,9 @@ void rethrow_for_pytorch() {
   try {
     throw;
   } catch (const std::invalid_argument& error) {
-    throw Padded<c10::ValueError>(error);
+    throw Padded<c10::ValueError>(error.what());
+  } catch (const std::bad_alloc&) {
+    throw Padded<c10::OutOfMemoryError>("Longwave ran out of host memory");
   }
 }
 

@@ -1,13 +1,13 @@
 #include "tensors.h"
 
-#include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <utility>
+
+#include "allocation.h"
 
 // Weak, because CPU builds of PyTorch lack it. They have no GPU tensors either.
 extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError
@@ -25,12 +25,16 @@ std::int32_t dtype_code(const Tensor& tensor) {
   return code;
 }
 
-/// Not `stable::new_empty`, whose boxed call takes as long as a launch.
-Tensor new_empty(const Tensor& tensor, Sizes sizes, std::int32_t dtype) {
-  AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_aten_new_empty(tensor.get(), sizes.data(), std::ssize(sizes),
-                                                   &dtype, nullptr, nullptr, 0, nullptr, &handle));
-  return Tensor(handle);
+Tensor new_empty(const Tensor& tensor, Sizes sizes, std::int32_t dtype, Sizes strides = {}) {
+  return Tensor(allocate_tensor(tensor.get(), {sizes.data(), sizes.size()},
+                                {strides.data(), strides.size()}, dtype));
+}
+
+/// None, given for a tensor, arrives as an undefined one.
+void require_defined(std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined()) {
+    throw std::invalid_argument(std::string(name) + ": expected a tensor, got None");
+  }
 }
 
 DType dtype_of(std::string_view name, const Tensor& tensor) {
@@ -72,6 +76,7 @@ BasicTensorView<Void> describe(std::string_view name, const Tensor& tensor, Void
 }  // namespace
 
 TensorView input_view(std::string_view name, const Tensor& tensor) {
+  require_defined(name, tensor);
   return describe(name, tensor, tensor.const_data_ptr());
 }
 
@@ -80,6 +85,7 @@ std::optional<TensorView> input_view(std::string_view name, const std::optional<
 }
 
 MutableTensorView output_view(std::string_view name, const Tensor& tensor) {
+  require_defined(name, tensor);
   return describe(name, tensor, tensor.mutable_data_ptr());
 }
 
@@ -92,13 +98,7 @@ Tensor new_float32(const Tensor& tensor, Sizes sizes) {
 }
 
 Tensor new_float32(const Tensor& tensor, Sizes sizes, Sizes strides) {
-  std::int32_t device_type = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
-  AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
-                                                  aoti_torch_dtype_float32(), device_type,
-                                                  tensor.get_device_index(), &handle));
-  return Tensor(handle);
+  return new_empty(tensor, sizes, aoti_torch_dtype_float32(), strides);
 }
 
 void* TorchAllocator::allocate(std::size_t bytes) {

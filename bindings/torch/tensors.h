@@ -16,7 +16,8 @@ using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-/// These throw std::invalid_argument, with `name`, for a dtype or rank that a view cannot hold.
+/// These throw std::invalid_argument, with `name`, for None, or a dtype or rank that a view cannot
+/// hold. Take an argument's view before any other use of it.
 TensorView input_view(std::string_view name, const Tensor& tensor);
 std::optional<TensorView> input_view(std::string_view name, const std::optional<Tensor>& tensor);
 MutableTensorView output_view(std::string_view name, const Tensor& tensor);
