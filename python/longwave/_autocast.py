@@ -7,9 +7,14 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Casts to the autocast dtype of the tensors' device. Outside autocast it changes nothing."""
-    device_type = "cuda" if tensors[0].is_cuda else "cpu"
+    """Casts to the autocast dtype of the tensors' device. Outside autocast it changes nothing.
+
+    What is not a tensor passes, for the operator to refuse by name.
+    """
+    device_type = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
     if not torch.is_autocast_enabled(device_type):
         return tensors
     dtype = torch.get_autocast_dtype(device_type)
-    return tuple(x.to(dtype) if x.dtype in _CASTABLE else x for x in tensors)
+    return tuple(
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype in _CASTABLE else x for x in tensors
+    )

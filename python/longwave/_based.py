@@ -6,12 +6,8 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import call_forward_only, is_differentiated, without_repeats
-from longwave._library import load_operator, register_fake
-
-_based = load_operator("based")
-_based_backward = load_operator("based_backward")
-_based_step = load_operator("based_step")
+from longwave._autograd import missing_gradient
+from longwave._library import declare
 
 
 def based(
@@ -48,10 +44,7 @@ def based(
     """
     q, k, v = autocast(q, k, v)
     options = (scale, use_norm, initial_state, cu_seqlens, output_final_state)
-    if is_differentiated((q, k, v, initial_state)):
-        o, final_state = _Based.apply(*without_repeats(q, k, v), *options)  # type: ignore[no-untyped-call, unused-ignore]
-    else:
-        o, final_state, _ = _based(q, k, v, *options, False)
+    o, final_state, _ = _based(q, k, v, *options, False)
     return o, final_state
 
 
@@ -82,11 +75,7 @@ def based_step(
     Returns:
         o, with the shape and dtype of `v`.
     """
-    arguments = (*autocast(q, k, v), scale, use_norm, state, state_indices)
-    o: Tensor = call_forward_only("based_step", _based_step, *arguments)
-    if not torch.compiler.is_compiling():
-        # The operator raises no version itself. Autograd needs it to detect a stale saved state.
-        torch.autograd.graph.increment_version(state)
+    o: Tensor = _based_step(*autocast(q, k, v), scale, use_norm, state, state_indices)
     return o
 
 
@@ -102,31 +91,36 @@ class _Based(torch.autograd.Function):
         initial_state: Tensor | None,
         cu_seqlens: Tensor | None,
         output_final_state: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        o, final_state, denominators = _based(
-            q, k, v, scale, use_norm, initial_state, cu_seqlens, output_final_state, use_norm
+        output_denominators: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        options = (scale, use_norm, initial_state, cu_seqlens, output_final_state)
+        o, final_state, denominators = _based(q, k, v, *options, use_norm or output_denominators)
+        ctx.save_for_backward(
+            q, k, v, o, denominators if use_norm else None, initial_state, cu_seqlens
         )
-        ctx.save_for_backward(q, k, v, o, denominators, initial_state, cu_seqlens)
         ctx.scale = scale
         ctx.state_needs_gradient = initial_state is not None and initial_state.requires_grad
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
-        return o, final_state
+        ctx.set_materialize_grads(False)
+        return o, final_state, denominators if output_denominators else None
 
     @staticmethod
     def backward(
-        ctx: Any, d_o: Tensor | None, d_final_state: Tensor | None
+        ctx: Any, d_o: Tensor | None, d_final_state: Tensor | None, d_denominators: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         q, k, v, *saved = ctx.saved_tensors
         if d_o is None:
             d_o = v.new_zeros(v.shape[-1]).expand_as(v)
         arguments = (q, k, v, *saved, ctx.scale, d_o, d_final_state, ctx.state_needs_gradient)
-        d_q, d_k, d_v, d_state = call_forward_only("based's gradient", _based_backward, *arguments)
-        return d_q, d_k, d_v, None, None, d_state, None, None
+        d_q, d_k, d_v, d_state = _based_backward(*arguments)
+        if d_denominators is not None:
+            d_q = missing_gradient("based's denominator", d_denominators, q)
+        return d_q, d_k, d_v, None, None, d_state, None, None, None
 
 
-@register_fake("based")
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+@declare("based", _Based)
+def _based(
+    q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     *_, cu_seqlens, output_final_state, output_denominators = rest
     batch, tokens, heads, value_dim = v.shape
     final_state = denominators = None
@@ -139,13 +133,13 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | Non
     return v.new_empty(v.shape), final_state, denominators
 
 
-@register_fake("based_backward")
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+@declare("based_backward")
+def _based_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     _, _, initial_state, *_, output_d_initial_state = rest
     inputs = (q, k, v, initial_state if output_d_initial_state else None)
     return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-@register_fake("based_step")
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+@declare("based_step")
+def _based_step(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return v.new_empty(v.shape)

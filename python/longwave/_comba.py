@@ -6,14 +6,9 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import call_forward_only, is_differentiated, without_repeats
-from longwave._library import load_operator, register_fake
+from longwave._library import declare
 
 Read = Literal["after_decay", "before_decay"]
-
-_comba = load_operator("comba")
-_comba_backward = load_operator("comba_backward")
-_comba_step = load_operator("comba_step")
 
 
 def comba(
@@ -56,17 +51,8 @@ def comba(
         (o, final_state): o has the shape and dtype of `v`; final_state is None unless asked for.
     """
     arguments = token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
-    return run_comba(*arguments, initial_state, output_final_state, cu_seqlens, False)
-
-
-def run_comba(*arguments: Any) -> tuple[Tensor, Tensor | None]:
-    """The `comba` operator with autograd. It takes every argument of the operator's schema."""
-    outputs: tuple[Tensor, Tensor | None]
-    if is_differentiated(arguments):
-        outputs = _Comba.apply(*without_repeats(*arguments))  # type: ignore[no-untyped-call, unused-ignore]
-    else:
-        outputs = _comba(*arguments)
-    return outputs
+    o, final_state = _comba(*arguments, initial_state, output_final_state, cu_seqlens, False)
+    return o, final_state
 
 
 def comba_forward(
@@ -107,10 +93,7 @@ def comba_step(
         o, with the shape and dtype of `v`.
     """
     arguments = token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
-    o: Tensor = call_forward_only("comba_step", _comba_step, *arguments, state, state_indices)
-    if not torch.compiler.is_compiling():
-        # The operator raises no version itself. Autograd needs it to detect a stale saved state.
-        torch.autograd.graph.increment_version(state)
+    o: Tensor = _comba_step(*arguments, state, state_indices)
     return o
 
 
@@ -157,8 +140,7 @@ class _Comba(torch.autograd.Function):
         ctx.save_for_backward(*tokens, initial_state, cu_seqlens)
         ctx.options = options
         ctx.state_needs_gradient = initial_state is not None and initial_state.requires_grad
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(False)
         return o, final_state
 
     @staticmethod
@@ -170,14 +152,13 @@ class _Comba(torch.autograd.Function):
             d_o = v.new_zeros(v.shape[-1]).expand_as(v)
         inputs = (q, k, v, p, beta, g, *ctx.options, initial_state, cu_seqlens)
         arguments = (*inputs, d_o, d_final_state, ctx.state_needs_gradient)
-        *d_tokens, d_state = call_forward_only("comba's gradient", _comba_backward, *arguments)
+        *d_tokens, d_state = _comba_backward(*arguments)
         return *d_tokens, None, None, None, d_state, None, None, None
 
 
-@register_fake("comba")
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
-    output_final_state, cu_seqlens = rest[7:9]
-    v_first = len(rest) > 9 and rest[9]
+@declare("comba", _Comba)
+def _comba(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
+    *_, output_final_state, cu_seqlens, v_first = rest
     o = v.new_empty(v.shape)
     if not output_final_state:
         return o, None
@@ -191,13 +172,13 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | Non
     return o, v.new_empty_strided(shape, strides, dtype=torch.float32)
 
 
-@register_fake("comba_backward")
-def _(*arguments: Any) -> tuple[Tensor | None, ...]:
+@declare("comba_backward")
+def _comba_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     *_, initial_state, _, _, _, output_d_initial_state = arguments
     inputs = (*arguments[:6], initial_state if output_d_initial_state else None)
     return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-@register_fake("comba_step")
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+@declare("comba_step")
+def _comba_step(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return v.new_empty(v.shape)

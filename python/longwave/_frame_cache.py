@@ -5,20 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
+from longwave._arguments import require_tensors
 from longwave._autocast import autocast
 from longwave._autograd import is_differentiated
-from longwave._library import load_operator, register_fake
+from longwave._library import declare
 from longwave._recomputation import RecomputationCheck
 from longwave._snapshot import Snapshot
 from longwave._video import causal_video_cache_attention
-
-_write_frames = load_operator("write_frames")
-
-# A composite operator: it raises the versions while AOTAutograd traces, and adds no graph node.
-torch.library.define("longwave::increment_versions", "(Tensor[] tensors) -> ()")
-torch.library.impl("longwave::increment_versions", "CompositeImplicitAutograd", increment_version)
 
 _FORMAT_VERSION = 1
 
@@ -90,7 +84,11 @@ class FrameCache:
         if training:
             return self.snapshot().attend(q, k, v, **options)
         history = self.k_cache, self.v_cache, self.frame_table, self.cache_frames
-        return causal_video_cache_attention(q, k, v, *history, self.frame_tokens, **options)
+        try:
+            return causal_video_cache_attention(q, k, v, *history, self.frame_tokens, **options)
+        except TypeError:
+            require_tensors(k=k, v=v)
+            raise
 
     def snapshot(self) -> Snapshot:
         """The frames held now, as an object with the same `attend`. Copies no keys or values.
@@ -157,19 +155,25 @@ class FrameCache:
 
     def _write(self, tensors: list[Tensor], k: Tensor, v: Tensor, start: int | None) -> None:
         self._recomputation.before_change(self._stamps)
-        chunk = autocast(k.detach(), v.detach())
-        _write_frames(*tensors[:-1], self.sink, *chunk, start, tensors[-1])
-        # The operator raises no versions itself. Autograd needs them to detect stale saved tensors.
-        if torch.compiler.is_compiling():
-            torch.ops.longwave.increment_versions(tensors)
+        try:
+            chunk = autocast(k.detach(), v.detach())
+        except AttributeError:
+            require_tensors(k=k, v=v)
+            raise
+        arguments = (*tensors[:-1], self.sink, *chunk, start, tensors[-1])
+        if self.k_cache.requires_grad or self.v_cache.requires_grad:
+            # Pools that are leaves keep the gradients of the frames that stay.
+            with torch.no_grad():
+                _write_frames(*arguments)
         else:
-            increment_version(tensors)
+            _write_frames(*arguments)
 
     def _derive_tables(self) -> None:
         """Appends no frames, which checks the geometry and sets the tables from `frames_seen`."""
         nothing = self.k_cache.new_empty(self.batch, 0, *self.k_cache.shape[3:])
         *tensors, stamps = self._tensors()
-        _write_frames(*tensors, self.sink, nothing, nothing, None, stamps)
+        with torch.no_grad():
+            _write_frames(*tensors, self.sink, nothing, nothing, None, stamps)
 
     def _check_request(self, name: str, request: int) -> None:
         if not 0 <= request < self.batch:
@@ -199,6 +203,6 @@ def _describe(value: Any) -> str:
     return f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
 
 
-@register_fake("write_frames")
-def _(*args: Any) -> None:
+@declare("write_frames")
+def _write_frames(*args: Any) -> None:
     return None

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longwave._arguments import require_tensors
+from longwave._library import declare, define
 from longwave._recomputation import check_read
 from longwave._versions import VersionCheck
 from longwave._video import attend_to_snapshot
@@ -39,7 +41,11 @@ class Snapshot:
         if check_versions is not None:
             check_versions()
         history = (self._pools, self._tables, self._current_stamps)
-        return attend_to_snapshot((q, k, v), *history, check_versions, **options)
+        try:
+            return attend_to_snapshot((q, k, v), *history, check_versions, **options)
+        except TypeError:
+            require_tensors(k=k, v=v)
+            raise
 
 
 def _copy_tables(table: Tensor, counts: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,11 +54,11 @@ def _copy_tables(table: Tensor, counts: Tensor, stamps: Tensor) -> tuple[Tensor,
 
 
 # An opaque operator: a compiler would defer plain clones to the backward pass and drop the check.
-_copy_tables_in_a_graph = torch.library.custom_op(
-    "longwave::copy_frame_tables", _copy_tables, mutates_args=()
-)
+define("copy_frame_tables", _copy_tables)
 
 
-@_copy_tables_in_a_graph.register_fake
-def _(table: Tensor, counts: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+@declare("copy_frame_tables")
+def _copy_tables_in_a_graph(
+    table: Tensor, counts: Tensor, stamps: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     return torch.empty_like(table), torch.empty_like(counts), torch.empty_like(stamps)

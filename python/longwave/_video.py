@@ -6,18 +6,9 @@ import torch
 from torch import Tensor
 
 from longwave._autocast import autocast
-from longwave._autograd import (
-    call_forward_only,
-    is_differentiated,
-    missing_gradient,
-    without_repeats,
-)
-from longwave._library import load_operator, register_fake
+from longwave._autograd import call_keeping_unsaved, is_traced, missing_gradient
+from longwave._library import declare
 from longwave._versions import VersionCheck, without_storage
-
-_attention = load_operator("causal_video_cache_attention")
-_snapshot_attention = load_operator("video_snapshot_attention")
-_backward = load_operator("video_backward")
 
 
 @overload
@@ -93,25 +84,7 @@ def causal_video_cache_attention(
     """
     frames = (*autocast(q, k_new, v_new), k_cache, v_cache)
     rest = (frame_table, cache_frames, frame_tokens, scale, return_lse, frame_bias)
-    if not is_differentiated((*frames, frame_bias)):
-        result = _attention(*frames, *rest)
-    elif torch.compiler.is_compiling():
-        result = torch.ops.longwave.video_training_attention(*frames, *rest)
-    else:
-        history = {
-            "k_cache": k_cache,
-            "v_cache": v_cache,
-            "frame_table": frame_table,
-            "cache_frames": cache_frames,
-            "frame_bias": frame_bias,
-        }
-        check_versions = VersionCheck(
-            {name: without_storage(x) for name, x in history.items()},
-            "since the forward pass of longwave.causal_video_cache_attention, whose gradients "
-            "depend on it",
-        )
-        result = _attend_with_autograd(*frames, *rest, check_versions=check_versions)
-    outputs: tuple[Tensor, Tensor] = result
+    outputs: tuple[Tensor, Tensor] = _attention(*frames, *rest)
     return outputs if return_lse else outputs[0]
 
 
@@ -134,57 +107,37 @@ def attend_to_snapshot(
     frames = (*autocast(*chunk), *pools)
     frame_table, cache_frames, stamps = tables
     rest = (frame_table, cache_frames, pools[0].shape[2], scale, return_lse, frame_bias)
-    if is_differentiated((*frames, frame_bias)):
-        result = _attend_with_autograd(
-            *without_repeats(*frames),
-            *rest,
-            stamps=(stamps, current_stamps),
-            check_versions=check_versions,
-        )
-    else:
-        result = _snapshot_attention(*frames, *rest, stamps, current_stamps)
-    return result if return_lse else result[0]
-
-
-def _attend_with_autograd(
-    *args: Any,
-    stamps: tuple[Tensor | None, Tensor | None] = (None, None),
-    check_versions: VersionCheck | None = None,
-) -> Any:
-    return _Attention.apply(*args, *stamps, check_versions)  # type: ignore[no-untyped-call, unused-ignore]
-
-
-# An autograd.Function that Dynamo traces misses later writes to its saved tensors in the same
-# graph. Inside a composite operator the Function is run by autograd, which detects them.
-torch.library.define(
-    "longwave::video_training_attention",
-    str(torch.ops.longwave.causal_video_cache_attention.default._schema).partition("attention")[2],
-)
-torch.library.impl(
-    "longwave::video_training_attention", "CompositeImplicitAutograd", _attend_with_autograd
-)
+    o, lse = call_keeping_unsaved(
+        _Attention, _snapshot_attention, *frames, *rest, stamps, current_stamps
+    )
+    if check_versions is not None and o.grad_fn is not None:
+        o.grad_fn.check_versions = check_versions
+    return (o, lse) if return_lse else o
 
 
 class _Attention(torch.autograd.Function):
+    """The formula of both operators. That for a snapshot has two more arguments, the stamps."""
+
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor | None]:
-        *call, stamps, current_stamps, check_versions = args
-        *tensors, frame_tokens, scale, return_lse, frame_bias = call
-        chunk, history = tensors[:3], tensors[3:]
-        arguments = (*tensors, frame_tokens, scale, True, frame_bias)
-        if stamps is None:
-            o, lse = _attention(*arguments)
-            ctx.save_for_backward(o, lse, frame_bias, *chunk, *history)
-            ctx.history = []
-        else:
-            o, lse = _snapshot_attention(*arguments, stamps, current_stamps)
+        chunk, history, stamps = args[:3], args[3:7], args[11:]
+        frame_tokens, scale, return_lse, frame_bias = args[7:11]
+        arguments = (*chunk, *history, frame_tokens, scale, True, frame_bias)
+        ctx.check_versions = None
+        if stamps:
+            o, lse = _snapshot_attention(*arguments, *stamps)
             ctx.save_for_backward(o, lse, frame_bias, *chunk)
             # Not saved: autograd would refuse any append. The stamps check these slot by slot.
             ctx.history = history
-        ctx.stamps, ctx.check_versions = (stamps, current_stamps), check_versions
-        ctx.frame_tokens, ctx.scale = frame_tokens, scale
+        else:
+            o, lse = _attention(*arguments)
+            ctx.save_for_backward(o, lse, frame_bias, *chunk, *history)
+            ctx.history = ()
+            if not is_traced(o):
+                ctx.check_versions = _version_check(*history, frame_bias)
+        ctx.stamps, ctx.frame_tokens, ctx.scale = stamps, frame_tokens, scale
         ctx.needs_gradient = [x is not None and x.requires_grad for x in (*history[:2], frame_bias)]
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             ctx.set_materialize_grads(False)
         return o, lse if return_lse else None
 
@@ -200,11 +153,18 @@ class _Attention(torch.autograd.Function):
         if bias_wanted:
             d_bias = missing_gradient("causal_video_cache_attention's frame_bias", d_o, frame_bias)
         call = (*tensors, *ctx.history, ctx.frame_tokens, ctx.scale, frame_bias)
-        arguments = (*call, o, lse, d_o, d_lse, *ctx.stamps, *caches_wanted)
-        gradients = call_forward_only(
-            "causal_video_cache_attention's gradient", _backward, *arguments
-        )
-        return *gradients, None, None, None, None, None, d_bias, None, None, None
+        stamps = ctx.stamps or (None, None)
+        gradients = _backward(*call, o, lse, d_o, d_lse, *stamps, *caches_wanted)
+        return *gradients, None, None, None, None, None, d_bias, *(None for _ in ctx.stamps)
+
+
+def _version_check(*history: Tensor | None) -> VersionCheck:
+    names = ("k_cache", "v_cache", "frame_table", "cache_frames", "frame_bias")
+    return VersionCheck(
+        {name: without_storage(x) for name, x in zip(names, history, strict=True)},
+        "since the forward pass of longwave.causal_video_cache_attention, whose gradients "
+        "depend on it",
+    )
 
 
 def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
@@ -215,11 +175,11 @@ def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
     return o, q.new_empty((batch, heads, tokens), dtype=torch.float32)
 
 
-register_fake("causal_video_cache_attention")(_fake_attention)
-register_fake("video_snapshot_attention")(_fake_attention)
+_attention = declare("causal_video_cache_attention", _Attention)(_fake_attention)
+_snapshot_attention = declare("video_snapshot_attention", _Attention)(_fake_attention)
 
 
-@register_fake("video_backward")
-def _(*args: Any) -> tuple[Tensor | None, ...]:
+@declare("video_backward")
+def _backward(*args: Any) -> tuple[Tensor | None, ...]:
     wanted = (True, True, True, *args[-2:])
     return tuple(x.new_empty(x.shape) if w else None for x, w in zip(args[:5], wanted, strict=True))

@@ -4,6 +4,7 @@ from typing import Literal, cast, get_args
 
 from torch import Tensor, nn
 
+from longwave._arguments import require_tensors, require_tensors_or_none
 from longwave._based import based, based_step
 
 __all__ = ["BasedLinearAttention"]
@@ -23,7 +24,8 @@ class BasedLinearAttention(nn.Module):
         feature_dim: the width of a head's queries and keys; up to 32 for decoding.
         num_key_value_heads, num_heads: equal, and a divisor of `hidden_size`.
         mode: flash-linear-attention's choice of kernel. Here they all run the same one.
-        scale: multiplies each product of a query and a key.
+        scale: multiplies each product of a query and a key. None means `feature_dim ** -0.5`,
+            which weights from flash-linear-attention need, but for its parallel mode before 0.6.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class BasedLinearAttention(nn.Module):
         num_key_value_heads: int = 12,
         num_heads: int = 12,
         mode: Mode = "parallel",
-        scale: float = 1.0,
+        scale: float | None = 1.0,
     ) -> None:
         super().__init__()
         if mode not in get_args(Mode):
@@ -62,6 +64,7 @@ class BasedLinearAttention(nn.Module):
         self, x: Tensor, state: Tensor | None = None, *, cu_seqlens: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Like `forward`, but goes on from `state` and also returns a new one. Differentiable."""
+        require_tensors_or_none(state=state)
         o, state = based(
             *self._split(x),
             scale=self.scale,
@@ -77,7 +80,8 @@ class BasedLinearAttention(nn.Module):
         return self._merge(o)
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if x.dim() != 3 or x.shape[2] != self.q_proj.in_features:
+        if not isinstance(x, Tensor) or x.dim() != 3 or x.shape[2] != self.q_proj.in_features:
+            require_tensors(x=x)
             raise ValueError(
                 f"x: expected shape (B, T, {self.q_proj.in_features}), got {tuple(x.shape)}"
             )

@@ -11,6 +11,13 @@ from torch.nn.functional import softplus
 COMBA_NAMES = ["chunk_comba", "fused_recurrent_comba"]
 DELTA_NAMES = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
 BASED_NAMES = ["parallel_based", "fused_chunk_based"]
+LATER_KEYWORDS = {  # FLA 0.6 has them
+    "chunk_indices": torch.zeros(1, 2, dtype=torch.long),
+    "disable_recompute": True,
+    "max_num_seqs": 2,
+    "return_intermediate_states": False,
+    "use_graph": True,
+}
 
 every_recurrence = pytest.mark.parametrize("name", COMBA_NAMES + DELTA_NAMES)
 

@@ -77,3 +77,13 @@ def test_refusals_name_the_argument():
         BasedLinearAttention(100)
     with pytest.raises(ValueError, match="x: expected"):
         BasedLinearAttention(24)(torch.zeros(5, 24))
+
+
+@torch.no_grad()
+def test_no_scale_means_that_of_flas_chunk_modes(layer, x):
+    theirs = BasedLinearAttention(768, scale=None).to(x.device)
+    theirs.load_state_dict(layer.state_dict())
+    layer.scale = 16**-0.5
+    _, state = theirs.prefill(x[:, :-1])
+    assert torch.equal(theirs(x), layer(x))
+    assert relative_error(theirs.step(x[:, -1:], state), layer(x)[:, -1:]) <= LIMIT

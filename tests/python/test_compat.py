@@ -12,6 +12,7 @@ from compat_cases import (
     BASED_NAMES,
     COMBA_NAMES,
     DELTA_NAMES,
+    LATER_KEYWORDS,
     every_recurrence,
     exact,
     layer_arguments,
@@ -210,6 +211,8 @@ def test_a_graph_replays_on_new_contents(name, length, bounds):
     [
         (DELTA_NAMES[0], {"cp_context": object()}),
         (DELTA_NAMES[0], {"chunk_size": 48}),
+        (DELTA_NAMES[0], {"return_intermediate_states": True}),
+        *((name, {"transpose_state_layout": True}) for name in DELTA_NAMES),
         (DELTA_NAMES[0], {"gk": torch.zeros(2, 3, 4, 32)}),
         (DELTA_NAMES[1], {"gk": torch.zeros(2, 3, 4, 32)}),
         (DELTA_NAMES[1], {"gv": torch.zeros(2, 3, 4, 64)}),
@@ -264,3 +267,13 @@ def test_based_compiles_and_differentiates_with_mixed_dtypes(name):
     assert o.dtype == q.dtype
     assert torch.equal(o, want)
     assert torch.equal(*(torch.autograd.grad(x.sum(), q)[0] for x in (o, want)))
+
+
+@every_recurrence
+def test_later_keywords_and_the_old_name_of_the_state_layout(name):
+    arguments = layer_arguments(name, 5)
+    o, state = call(name, arguments)
+    if not arguments.pop("state_v_first", False):
+        arguments["initial_state"], state = arguments["initial_state"].mT, state.mT
+    got = call(name, arguments | LATER_KEYWORDS | {"transpose_state_layout": True})
+    assert all(map(torch.equal, got, (o, state)))

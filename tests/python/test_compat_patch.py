@@ -3,11 +3,12 @@
 import importlib
 import inspect
 import sys
+import types
 
 import pytest
 import torch
 from comba_cases import assert_results_accurate, states_for
-from compat_cases import BASED_NAMES, COMBA_NAMES, DELTA_NAMES, layer_arguments
+from compat_cases import BASED_NAMES, COMBA_NAMES, DELTA_NAMES, LATER_KEYWORDS, layer_arguments
 from reference import inputs
 from reference.accuracy import assert_accurate
 
@@ -40,9 +41,12 @@ def is_ours(function):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_signatures_are_flas(name):
+    """The named parameters are those of FLA 0.5.2. Later ones are taken by keyword."""
+
     def parameters(module):
-        signature = inspect.signature(getattr(module, name))
-        return [(x.name, x.kind, x.default) for x in signature.parameters.values()]
+        named = inspect.signature(getattr(module, name)).parameters.values()
+        other = {"kwargs", "head_first", *LATER_KEYWORDS}
+        return [(x.name, x.kind, x.default) for x in named if x.name not in other]
 
     want = parameters(fla.ops)
     assert parameters(compat) == want
@@ -89,6 +93,32 @@ def test_the_last_undo_restores_fla(order):
     assert all(map(is_ours, bindings().values()))
     last.undo()
     assert bindings() == before
+
+
+@pytest.mark.parametrize("imported", ["before", "under"])
+def test_a_patch_reaches_transformers_and_leaves_it_again(imported, monkeypatch):
+    name = "transformers.models.qwen3_next.modeling_qwen3_next"
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    if imported == "before":
+        importlib.import_module(name)
+    q, k, v, _, beta, g = inputs.comba(1, 5, 2, 16, 16)
+    want, _ = compat.chunk_gated_delta_rule(q, k, v, g, beta)
+    with compat.patch(fallback=False):
+        module = importlib.import_module(name)
+        functions = module.torch_chunk_gated_delta_rule, module.torch_recurrent_gated_delta_rule
+        for function in functions:
+            assert torch.equal(function(q, k, v, g=g, beta=beta, use_cache=True)[0], want)
+    held = [inspect.getclosurevars(x).nonlocals["implementation"] for x in functions]
+    assert held == [fla.ops.chunk_gated_delta_rule, fla.ops.fused_recurrent_gated_delta_rule]
+    assert not any(map(is_ours, held))
+
+
+def test_a_strict_patch_names_the_modules_that_keep_flas_functions(monkeypatch):
+    module = types.ModuleType("my_model")
+    module.delta = fla.ops.chunk_gated_delta_rule
+    monkeypatch.setitem(sys.modules, "my_model", module)
+    with pytest.warns(RuntimeWarning, match=r"my_model\.delta"), compat.patch(fallback=False):
+        assert not is_ours(module.delta)
 
 
 @pytest.fixture

@@ -370,7 +370,7 @@ def test_opcheck(step):
     o, lse = ops.causal_video_cache_attention(*call, True, None)
     calls = [
         (ops.causal_video_cache_attention, (*call, True, None)),
-        (ops.video_training_attention, (*step.chunk, *call[3:], True, None)),
+        (ops.causal_video_cache_attention, (*step.chunk, *call[3:], True, None)),
         (ops.video_snapshot_attention, (*call, False, None, *stamps)),
         (ops.video_backward, (*call, None, o, lse, q, None, None, None, False, True)),
         (ops.video_backward, (*call, None, o, lse, q, lse, *stamps, True, False)),

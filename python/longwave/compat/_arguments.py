@@ -1,7 +1,12 @@
 """Where FLA takes more than Longwave does: such arguments are converted, or refused."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+# They tune FLA's kernels, and are no part of the function.
+_TUNING = ("chunk_indices", "disable_recompute", "max_num_seqs", "use_graph")
 
 
 class UnsupportedError(ValueError):
@@ -14,9 +19,18 @@ def refuse_options(**options: object) -> None:
             raise UnsupportedError(f"{name}: expected None, as Longwave lacks this option")
 
 
-def refuse_keywords(keywords: dict[str, object]) -> None:
-    if keywords:
-        raise UnsupportedError(f"{', '.join(keywords)}: expected a keyword that Longwave knows")
+def read_keywords(keywords: dict[str, Any], state_v_first: bool = False) -> bool:
+    """Checks the keywords that no signature names. Returns whether states are (N, HV, V, K)."""
+    for name, value in keywords.items():
+        if name == "transpose_state_layout":
+            if state_v_first:
+                raise ValueError(f"{name}: expected either it or state_v_first, got both")
+        elif name == "return_intermediate_states":
+            if value:
+                raise UnsupportedError(f"{name}: expected False, as Longwave lacks this option")
+        elif name not in _TUNING:
+            raise UnsupportedError(f"{name}: expected a keyword that Longwave knows")
+    return bool(keywords.get("transpose_state_layout", state_v_first))
 
 
 def refuse_wider(name: str, x: Tensor, axis: str, limit: int) -> None:

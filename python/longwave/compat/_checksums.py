@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longwave._autograd import call_forward_only, is_in_backward_pass, without_repeats
-from longwave._library import load_operator
-
-_attention = load_operator("causal_video_cache_attention")
-_backward = load_operator("video_backward")
+from longwave._autograd import call_keeping_unsaved, is_in_backward_pass, is_traced
+from longwave._library import declare, define
+from longwave._video import _attention, _backward
 
 # A frame count out of range, for which the GPU kernels return NaN.
 BAD_COUNT = -1
@@ -28,7 +26,7 @@ def recomputation_error(reason: str) -> RuntimeError:
 
 
 def as_pools(caches: Iterable[Tensor], frame_tokens: int) -> list[Tensor]:
-    return [torch.unflatten(x.detach(), 1, (-1, frame_tokens)) for x in caches]
+    return [torch.unflatten(x, 1, (-1, frame_tokens)) for x in caches]
 
 
 def checksums(k_pool: Tensor, v_pool: Tensor, table: Tensor, count: Tensor) -> Tensor:
@@ -45,22 +43,44 @@ def attend_with_checksums(
     frames: tuple[Tensor, ...], table: Tensor, count: Tensor, sums: Tensor
 ) -> Tensor:
     """`frames` are the chunk's q, k and v, and the two flat caches."""
-    o: Tensor = _Attention.apply(*without_repeats(*frames), table, count, sums)  # type: ignore[no-untyped-call, unused-ignore]
+    o: Tensor = call_keeping_unsaved(_Attention, _flat_attention, *frames, table, count, sums)
     return o
+
+
+def _attend(
+    q: Tensor,
+    k_new: Tensor,
+    v_new: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    count: Tensor,
+    sums: Tensor,
+) -> Tensor:
+    o: Tensor = _attention(
+        *_call(q, k_new, v_new, k_cache, v_cache, table, count, sums), False, None
+    )[0]
+    return o
+
+
+def _call(*args: Tensor) -> tuple[Any, ...]:
+    """The leading arguments of video attention, from those of `_attend`."""
+    q, k, v, *caches, table, count, sums = args
+    batch, _, frame_tokens, _ = sums.shape
+    history = *as_pools(caches, frame_tokens), table.expand(batch, -1), count.expand(batch)
+    return q, k, v, *history, frame_tokens, None
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Tensor) -> Any:
         q, k, v, *caches, table, count, sums = args
-        batch, _, frame_tokens, _ = sums.shape
-        history = *as_pools(caches, frame_tokens), table.expand(batch, -1), count.expand(batch)
-        o, lse = _attention(q, k, v, *history, frame_tokens, None, True, None)
+        o, lse = _attention(*_call(*args), True, None)
         # A non-reentrant checkpoint recomputes saved tensors, but not attributes of `ctx`. So the
         # backward pass compares the recomputed table with the checksums of the forward pass.
         ctx.save_for_backward(q, k, v, table, count, o, lse)
         ctx.sums, ctx.wanted = sums, [x.requires_grad for x in caches]
-        if torch.compiler.is_compiling():
+        if is_traced(q):
             # Not detached: the compiler would save that view, and check its version.
             ctx.caches, ctx.is_recomputed = caches, False
         else:
@@ -72,14 +92,20 @@ class _Attention(torch.autograd.Function):
         if ctx.is_recomputed:
             raise recomputation_error("the checkpoint is reentrant. Pass use_reentrant=False")
         arguments = (*ctx.saved_tensors, d_o, *ctx.caches, ctx.sums, ctx.wanted)
-        found = call_forward_only("flat_cache_attention's gradient", _checked_backward, *arguments)
+        found = _checked_backward(*arguments)
         wanted = zip(found, (True, True, True, *ctx.wanted), strict=True)
         return *(x if is_wanted else None for x, is_wanted in wanted), None, None, None
 
 
-# One opaque operator, so that the compiler cannot move the check into the forward pass.
-@torch.library.custom_op("longwave::flat_cache_backward", mutates_args=())
-def _checked_backward(
+define("flat_cache_attention", _attend)
+
+
+@declare("flat_cache_attention", _Attention)
+def _flat_attention(q: Tensor, *rest: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+def _check_and_differentiate(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -109,8 +135,12 @@ def _checked_backward(
     return d_q, d_k, d_v, d_k_cache, d_v_cache
 
 
-@_checked_backward.register_fake
-def _(q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+# One opaque operator, so that the compiler cannot move the check into the forward pass.
+define("flat_cache_backward", _check_and_differentiate)
+
+
+@declare("flat_cache_backward")
+def _checked_backward(q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, cache, _, wanted = rest
     shapes = [q.shape] * 3 + [cache.shape if is_wanted else (0,) for is_wanted in wanted]
     return tuple(q.new_empty(shape) for shape in shapes)

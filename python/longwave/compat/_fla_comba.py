@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from longwave._arguments import require_tensors, require_tensors_or_none
 from longwave._autocast import autocast
-from longwave._comba import Read, run_comba, token_arguments
-from longwave._library import load_operator
+from longwave._comba import Read, token_arguments
+from longwave._comba import _comba as run_comba
 from longwave.compat._arguments import (
     UnsupportedError,
     cast,
-    refuse_keywords,
+    read_keywords,
     refuse_options,
     refuse_wider,
 )
 
-_MAX_KEY_DIM, _MAX_VALUE_DIM = load_operator("comba_limits")()
+_MAX_KEY_DIM, _MAX_VALUE_DIM = torch.ops.longwave.comba_limits()
 
 
 def chunk_comba(
@@ -33,6 +34,7 @@ def chunk_comba(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`longwave.comba` with read="before_decay". The output has the dtype of `q`.
 
@@ -40,22 +42,30 @@ def chunk_comba(
         beta: 1 by default.
         use_qk_l2norm_in_kernel: normalises `p` as well as `q` and `k`.
         cu_seqlens_cpu: a copy of `cu_seqlens`. It is not needed, as the host reads no bounds.
+        kwargs: `transpose_state_layout`, and keywords that only tune FLA's kernels.
     """
-    _refuse_shapes(q, v, beta)
-    o, final_state = _comba(
-        q,
-        k,
-        v,
-        p,
-        beta=_ones_per_head(v) if beta is None else beta,
-        g=g,
-        scale=scale,
-        state=initial_state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        read="before_decay",
-        l2norm=use_qk_l2norm_in_kernel,
-    )
+    state_v_first = read_keywords(kwargs)
+    try:
+        _refuse_shapes(q, v, beta)
+        o, final_state = _comba(
+            q,
+            k,
+            v,
+            p,
+            beta=_ones_per_head(v) if beta is None else beta,
+            g=g,
+            scale=scale,
+            state=initial_state,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+            read="before_decay",
+            l2norm=use_qk_l2norm_in_kernel,
+            state_v_first=state_v_first,
+        )
+    except (AttributeError, TypeError):
+        require_tensors(q=q, k=k, v=v, g=g)
+        require_tensors_or_none(p=p, beta=beta, initial_state=initial_state)
+        raise
     return cast(o, q.dtype), final_state
 
 
@@ -71,10 +81,11 @@ def fused_recurrent_comba(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_comba`, but with `p` before `v`."""
     options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
-    return chunk_comba(q, k, v, p, g, beta, *options)
+    return chunk_comba(q, k, v, p, g, beta, *options, **kwargs)
 
 
 def chunk_gated_delta_rule(
@@ -100,15 +111,15 @@ def chunk_gated_delta_rule(
     Args:
         cu_seqlens_cpu: a copy of `cu_seqlens`. It is not needed, as the host reads no bounds.
         cp_context: must be None.
-        kwargs: `use_gate_in_kernel`, `A_log` and `dt_bias`; and `chunk_size`, which tunes FLA's
-            kernels and is no part of the function.
+        kwargs: `use_gate_in_kernel`, `A_log` and `dt_bias`; `transpose_state_layout`; and keywords
+            that only tune FLA's kernels, such as `chunk_size`.
     """
     refuse_options(cp_context=cp_context)
     gate = {name: kwargs.pop(name, None) for name in ("use_gate_in_kernel", "A_log", "dt_bias")}
     chunk_size = kwargs.pop("chunk_size", 64)
     if chunk_size not in (16, 32, 64):
         raise UnsupportedError(f"chunk_size: expected 16, 32 or 64, got {chunk_size}")
-    refuse_keywords(kwargs)
+    state_v_first = read_keywords(kwargs, state_v_first)
     o, final_state = fused_recurrent_gated_delta_rule(
         q,
         k,
@@ -159,38 +170,46 @@ def fused_recurrent_gated_delta_rule(
         use_beta_sigmoid_in_kernel: the step size is sigmoid(beta).
         allow_neg_eigval: doubles that sigmoid.
         state_v_first: both states are (N, HV, V, K).
-        kwargs: must be empty.
+        kwargs: `transpose_state_layout`, the old name of `state_v_first`; and keywords that only
+            tune FLA's kernels.
     """
     refuse_options(gk=gk, gv=gv)
-    refuse_keywords(kwargs)
-    _refuse_shapes(q, v, beta)
+    state_v_first = read_keywords(kwargs, state_v_first)
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("allow_neg_eigval: expected False without use_beta_sigmoid_in_kernel")
 
-    if use_gate_in_kernel:
-        g = _log_gate(g, A_log, dt_bias)
-    elif g is None:
-        g = v.new_zeros(v.shape[:-1])
-    if beta is None:
-        beta = _ones_per_head(v)
-    if use_beta_sigmoid_in_kernel:
-        beta = cast(beta, torch.float32).sigmoid()
+    try:
+        _refuse_shapes(q, v, beta)
+        if use_gate_in_kernel:
+            g = _log_gate(g, A_log, dt_bias)
+        elif g is None:
+            g = v.new_zeros(v.shape[:-1])
+        if beta is None:
+            beta = _ones_per_head(v)
+        if use_beta_sigmoid_in_kernel:
+            beta = cast(beta, torch.float32).sigmoid()
 
-    o, final_state = _comba(
-        q,
-        k,
-        v,
-        None,
-        beta=2 * beta if allow_neg_eigval else beta,
-        g=g,
-        scale=scale,
-        state=initial_state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        read="after_decay",
-        l2norm=use_qk_l2norm_in_kernel,
-        state_v_first=state_v_first,
-    )
+        o, final_state = _comba(
+            q,
+            k,
+            v,
+            None,
+            beta=2 * beta if allow_neg_eigval else beta,
+            g=g,
+            scale=scale,
+            state=initial_state,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+            read="after_decay",
+            l2norm=use_qk_l2norm_in_kernel,
+            state_v_first=state_v_first,
+        )
+    except (AttributeError, TypeError):
+        require_tensors(q=q, k=k, v=v)
+        require_tensors_or_none(
+            g=g, beta=beta, initial_state=initial_state, A_log=A_log, dt_bias=dt_bias
+        )
+        raise
     return cast(o, v.dtype), final_state
 
 

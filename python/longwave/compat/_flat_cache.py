@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longwave._arguments import require_tensors
 from longwave._autocast import autocast
 from longwave._autograd import is_differentiated, is_in_backward_pass
+from longwave._library import declare, define
 from longwave._video import causal_video_cache_attention
 from longwave.compat._checksums import (
     BAD_COUNT,
@@ -48,7 +50,11 @@ def flat_cache_attention(
     Returns:
         o, with the shape and dtype of `v_new`.
     """
-    _check_shapes(q, k_cache, v_cache, frame_tokens)
+    try:
+        _check_shapes(q, k_cache, v_cache, frame_tokens)
+    except AttributeError:
+        require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+        raise
     _check_kind_of_end(end, q.device)
     batch, tokens = q.shape[:2]
     window = k_cache.shape[1] if window is None else window
@@ -59,7 +65,8 @@ def flat_cache_attention(
     frames = q, k_new, v_new, k_cache, v_cache
     training = is_differentiated(frames)
     end_tensor, end = (end, 0) if isinstance(end, Tensor) else (None, end)
-    request = k_pool, v_pool, end_tensor, end, tokens, window, sink, training
+    pools = (k_pool.detach(), v_pool.detach()) if training else (k_pool, v_pool)
+    request = *pools, end_tensor, end, tokens, window, sink, training
     if torch.compiler.is_compiling():
         table, count, sums = _locate_in_a_graph(*request)
     elif not training and is_in_backward_pass():
@@ -155,10 +162,7 @@ def _locate(
     return table, count, checksums(k_pool, v_pool, table, count) if training else table.new_empty(0)
 
 
-# An opaque operator: it reads a CPU tensor's value, and the compiler must neither defer the
-# checksums nor change their order of summation.
-@torch.library.custom_op("longwave::locate_flat_frames", mutates_args=())
-def _locate_in_a_graph(
+def _locate_unless_recomputed(
     k_pool: Tensor,
     v_pool: Tensor,
     end_tensor: Tensor | None,
@@ -173,8 +177,13 @@ def _locate_in_a_graph(
     return _locate(k_pool, v_pool, end_tensor, end, tokens, window, sink, training)
 
 
-@_locate_in_a_graph.register_fake
-def _(k_pool: Tensor, v_pool: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+# An opaque operator: it reads a CPU tensor's value, and the compiler must neither defer the
+# checksums nor change their order of summation.
+define("locate_flat_frames", _locate_unless_recomputed)
+
+
+@declare("locate_flat_frames")
+def _locate_in_a_graph(k_pool: Tensor, v_pool: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *_, tokens, window, _, training = rest
     table = k_pool.new_empty(_table_width(k_pool, tokens, window), dtype=torch.int32)
     count = table.new_empty(())

@@ -2,10 +2,13 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, wraps
 from importlib import import_module
+from types import CellType, FunctionType
 from typing import Any
+
+from torch.nn import Module
 
 from longwave.compat import _fla_based, _fla_comba
 from longwave.compat._arguments import UnsupportedError
@@ -20,6 +23,9 @@ _FUNCTIONS: tuple[Function, ...] = (
     _fla_comba.fused_recurrent_comba,
     _fla_comba.fused_recurrent_gated_delta_rule,
 )
+
+# transformers keeps the code that it loads with a checkpoint in `transformers_modules`.
+_PACKAGES = ("fla", "transformers", "transformers_modules")
 
 
 class Patch:
@@ -48,16 +54,20 @@ _active: list[Patch] = []  # oldest first
 def patch(*, fallback: bool = True) -> Patch:
     """Makes FLA's operators, layers and models run on Longwave, in the whole process.
 
-    Models that exist already are included. Code outside FLA that has imported one of the functions
-    by name keeps FLA's, so patch before that import.
+    transformers' models are included, and so are models that exist already. Other code that has
+    imported one of the functions by name keeps FLA's, so patch before that import.
 
     Args:
         fallback: a call that Longwave cannot serve goes to FLA's function, with a RuntimeWarning.
-            With False it raises ValueError. Of several patches in force, the latest decides.
+            With False it raises ValueError, and a RuntimeWarning names the modules that keep
+            FLA's functions. Of several patches in force, the latest decides.
 
     Returns:
         A context manager, which also has an `undo()` method.
     """
+    if not fallback and (names := _names_out_of_reach()):
+        message = f"These were imported before the patch, and stay FLA's: {', '.join(names)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     _rebind(_replacements())
     _active.append(Patch(fallback))
     return _active[-1]
@@ -88,10 +98,50 @@ def _wrap(original: Function, ours: Function) -> Function:
 
 
 def _rebind(changes: Iterable[tuple[Function, Function]]) -> None:
-    """Replaces old functions by new ones in all of FLA's modules, under whatever names."""
+    """Replaces old functions by new ones in the modules of `_PACKAGES`, under whatever names."""
     new_by_id = {id(old): new for old, new in changes}
-    for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] == "fla":
-            for name, value in list(vars(module).items()):
-                if id(value) in new_by_id:
-                    setattr(module, name, new_by_id[id(value)])
+    # A replacement's own closure must keep FLA's function.
+    seen = {id(function) for pair in _replacements() for function in pair}
+    for module_name, names in _namespaces():
+        package = module_name.partition(".")[0]
+        for name, value in list(names.items()) if package in _PACKAGES else ():
+            if id(value) in new_by_id:
+                names[name] = new_by_id[id(value)]
+            elif package != "fla":
+                for cell in _cells(value, seen):
+                    cell.cell_contents = new_by_id.get(id(cell.cell_contents), cell.cell_contents)
+
+
+def _cells(value: object, seen: set[int]) -> Iterator[CellType]:
+    """The closure of a function, and those of the functions in it.
+
+    A transformers model looks FLA's function up at its import, and keeps it in a decorator's
+    closure. The `kernels` package wraps the result in a Module.
+    """
+    if issubclass(type(value), Module):
+        value = type(value).forward  # type: ignore[attr-defined]
+    if type(value) is not FunctionType or id(value) in seen:
+        return
+    seen.add(id(value))
+    for cell in value.__closure__ or ():
+        try:
+            contents = cell.cell_contents
+        except ValueError:  # an empty cell
+            continue
+        yield cell
+        yield from _cells(contents, seen)
+
+
+def _names_out_of_reach() -> list[str]:
+    originals = {id(original) for original, _ in _replacements()}
+    return [
+        f"{module_name}.{name}"
+        for module_name, names in _namespaces()
+        if module_name.partition(".")[0] not in _PACKAGES
+        for name, value in list(names.items())
+        if id(value) in originals
+    ]
+
+
+def _namespaces() -> list[tuple[str, dict[str, Any]]]:
+    return [(name, getattr(module, "__dict__", {})) for name, module in list(sys.modules.items())]

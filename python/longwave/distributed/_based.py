@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from longwave import _based as local
+from longwave._arguments import require_tensors
 from longwave._autograd import call_forward_only
+from longwave.distributed._gradients import apply
 from longwave.distributed._group import Group
 
 
@@ -35,6 +37,7 @@ def based(
         (o, final_state): the outputs of this rank's tokens, and on request the state after the
         whole sequence, the same on every rank.
     """
+    require_tensors(q=q)
     ranks = Group(group)
     if cu_seqlens is not None:
         raise ValueError("cu_seqlens: expected None for a split sequence, got a tensor")
@@ -43,7 +46,7 @@ def based(
         # A call without tokens only checks its arguments, which must precede the exchange.
         local.based(q[:, :0], k[:, :0], v[:, :0], initial_state=initial_state)
 
-    states = _Gather.apply(ranks, own_state)  # type: ignore[no-untyped-call, unused-ignore]
+    (states,) = apply("based", _Gather, ranks, own_state)
 
     def state_before(rank: int) -> Tensor:
         # Rank 0 keeps its empty sum in the graph, so that it joins the backward all-reduce.
@@ -57,9 +60,9 @@ def based(
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ranks: Group, state: Tensor) -> Tensor:
+    def forward(ctx: Any, ranks: Group, state: Tensor) -> tuple[Tensor]:
         ctx.ranks = ranks
-        return ranks.gather(state)
+        return (ranks.gather(state),)
 
     @staticmethod
     def backward(ctx: Any, d_states: Tensor) -> tuple[None, Tensor]:

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from longwave._autograd import call_forward_only, without_repeats
 from longwave._comba import Read, _comba, _comba_backward, token_arguments
+from longwave.distributed._gradients import apply
 from longwave.distributed._group import Group
 
 
@@ -48,7 +49,7 @@ def comba(
     if cu_seqlens is not None:
         raise ValueError("cu_seqlens: expected None for a split sequence, got a tensor")
     shard = without_repeats(*token_arguments(q, k, v, p, beta, g, scale, read, l2norm))
-    outputs = _Comba.apply(ranks, initial_state, output_final_state, *shard)  # type: ignore[no-untyped-call, unused-ignore]
+    outputs = apply("comba", _Comba, ranks, initial_state, output_final_state, *shard)
     return outputs[0], outputs[1] if output_final_state else None
 
 

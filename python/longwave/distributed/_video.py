@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from longwave import _video as local
+from longwave._arguments import require_tensors, require_tensors_or_none
 from longwave._autograd import call_forward_only
+from longwave.distributed._gradients import apply
 from longwave.distributed._group import Group
 
 
@@ -77,6 +79,8 @@ def causal_video_cache_attention(
     Returns:
         o, or (o, lse), the same on every rank.
     """
+    require_tensors(frame_table=frame_table)
+    require_tensors_or_none(frame_bias=frame_bias)
     ranks = Group(group)
     if frame_bias is None:
         frame_bias = torch.zeros_like(frame_table, dtype=torch.float32)
@@ -86,8 +90,8 @@ def causal_video_cache_attention(
     own = local.causal_video_cache_attention(
         q, k_new, v_new, *history, frame_tokens, scale, return_lse=True, frame_bias=frame_bias
     )
-    result: tuple[Tensor, Tensor] = _Merge.apply(ranks, *own)  # type: ignore[no-untyped-call, unused-ignore]
-    return result if return_lse else result[0]
+    o, lse = apply("causal_video_cache_attention", _Merge, ranks, *own)
+    return (o, lse) if return_lse else o
 
 
 class _Merge(torch.autograd.Function):
