@@ -45,7 +45,7 @@ def call_in_place(
         if differentiated or x.requires_grad:
             _replace_history(name, _base(x), sources)
         else:
-            increment_version(x)
+            torch._C._increment_version((x,))
     return result
 
 
@@ -95,7 +95,7 @@ def is_traced(x: Tensor) -> bool:
 
 def is_exporting() -> bool:
     """Dynamo takes `torch.compiler.is_exporting()` for true under torch.compile too, in 2.10."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def call_keeping_unsaved(

@@ -104,12 +104,13 @@ def _autograd_kernel(
         differentiated = torch.is_grad_enabled() and _any_requires_grad(*args)
         if differentiated or forward_ad._current_level >= 0:
             refuse_transforms(name, args)
+        if not differentiated and not written:
+            with _AutoDispatchBelowAutograd():
+                return dispatch(*args)
         # The dispatcher omits trailing arguments that have their default values.
         args += defaults[len(args) :]
         if written:
             return call_in_place(name, run, args, written, differentiated)
-        if not differentiated:
-            return run(*args)
         if formula is None:
             return call_forward_only(name, run, *args)
         return formula.apply(*args)  # type: ignore[no-untyped-call, unused-ignore]

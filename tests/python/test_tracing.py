@@ -96,6 +96,8 @@ def test_a_distributed_call_raises_where_it_has_no_gradient(name):
     for transform in TRANSFORMS.values():
         with pytest.raises(NotImplementedError, match="longwave"):
             transform(module)(x)
+    if name == "comba" and torch.__version__ < "2.11":
+        pytest.skip("PyTorch 2.10 cannot export this exchange")
     exported = torch.export.export(module, (x,), strict=True).module()
     assert_close(exported(x), module(x))
     with pytest.raises(NotImplementedError, match="no backward pass"):
