@@ -18,6 +18,31 @@ CombaRead read_order(bool before_decay) {
   return before_decay ? CombaRead::kBeforeDecay : CombaRead::kAfterDecay;
 }
 
+CombaRawGates raw_gates(const OptionalTensor& a_log, const OptionalTensor& dt_bias,
+                        std::optional<double> beta_max) {
+  return {input_view("A_log", a_log), input_view("dt_bias", dt_bias), beta_max};
+}
+
+/// A new gradient of `input`, if that is given; `view` receives its view.
+OptionalTensor new_gradient(const OptionalTensor& input, std::optional<MutableTensorView>& view) {
+  if (!input) {
+    return std::nullopt;
+  }
+  Tensor gradient = new_like(*input);
+  view = output_view("gradient", gradient);
+  return gradient;
+}
+
+/// Runs a call that advances a pool, and returns its output. With `out` it returns an empty tensor,
+/// as compilers refuse an operator that writes an argument and has an optional or aliased result.
+template <class Args>
+Tensor run_in_place(Args& args, const Tensor& v, const OptionalTensor& out) {
+  Tensor result = out ? new_float32(v, {0}) : new_like(v);
+  args.o = output_view("out", out ? *out : result);
+  run_in_torch(args, v);
+  return result;
+}
+
 /// (N, HV, K, V). With `v_first` it has the strides of a transposed contiguous (N, HV, V, K).
 Tensor new_states(const Tensor& tensor, std::int64_t sequences, std::int64_t heads,
                   std::int64_t key_dim, std::int64_t value_dim, bool v_first) {
@@ -30,13 +55,12 @@ Tensor new_states(const Tensor& tensor, std::int64_t sequences, std::int64_t hea
 }
 
 /// Returns o, and on request the final state.
-std::tuple<Tensor, OptionalTensor> comba(const Tensor& q, const Tensor& k, const Tensor& v,
-                                         const OptionalTensor& p, const Tensor& beta,
-                                         const Tensor& g, std::optional<double> scale,
-                                         bool before_decay, bool l2norm,
-                                         const OptionalTensor& initial_state,
-                                         bool output_final_state, const OptionalTensor& cu_seqlens,
-                                         bool final_state_v_first) {
+std::tuple<Tensor, OptionalTensor> comba(
+    const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& p, const Tensor& beta,
+    const Tensor& g, std::optional<double> scale, bool before_decay, bool l2norm,
+    const OptionalTensor& initial_state, bool output_final_state, const OptionalTensor& cu_seqlens,
+    bool final_state_v_first, const OptionalTensor& a_log, const OptionalTensor& dt_bias,
+    std::optional<double> beta_max, bool invariant) {
   CombaArgs args{.q = input_view("q", q),
                  .k = input_view("k", k),
                  .v = input_view("v", v),
@@ -48,7 +72,9 @@ std::tuple<Tensor, OptionalTensor> comba(const Tensor& q, const Tensor& k, const
                  .read = read_order(before_decay),
                  .l2norm = l2norm,
                  .initial_state = input_view("initial_state", initial_state),
-                 .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
+                 .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
+                 .raw_gates = raw_gates(a_log, dt_bias, beta_max),
+                 .invariant = invariant};
   const Tensor o = new_like(v);
   args.o = output_view("o", o);
   OptionalTensor final_state;
@@ -63,12 +89,17 @@ std::tuple<Tensor, OptionalTensor> comba(const Tensor& q, const Tensor& k, const
   return {o, final_state};
 }
 
-/// Returns the gradients of q, k, v, p, beta and g, and on request that of the initial state.
-std::tuple<Tensor, Tensor, Tensor, OptionalTensor, Tensor, Tensor, OptionalTensor> comba_backward(
-    const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& p, const Tensor& beta,
-    const Tensor& g, std::optional<double> scale, bool before_decay, bool l2norm,
-    const OptionalTensor& initial_state, const OptionalTensor& cu_seqlens, const Tensor& d_o,
-    const OptionalTensor& d_final_state, bool output_d_initial_state) {
+/// Of q, k, v, p, beta, g, the initial state (on request), A_log and dt_bias.
+using Gradients = std::tuple<Tensor, Tensor, Tensor, OptionalTensor, Tensor, Tensor, OptionalTensor,
+                             OptionalTensor, OptionalTensor>;
+
+Gradients comba_backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& p,
+                         const Tensor& beta, const Tensor& g, std::optional<double> scale,
+                         bool before_decay, bool l2norm, const OptionalTensor& initial_state,
+                         const OptionalTensor& cu_seqlens, const Tensor& d_o,
+                         const OptionalTensor& d_final_state, bool output_d_initial_state,
+                         const OptionalTensor& a_log, const OptionalTensor& dt_bias,
+                         std::optional<double> beta_max) {
   const Tensor d_q = new_like(q);
   const Tensor d_k = new_like(k);
   const Tensor d_v = new_like(v);
@@ -91,25 +122,24 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, Tensor, Tensor, OptionalTenso
                          .l2norm = l2norm,
                          .initial_state = input_view("initial_state", initial_state),
                          .d_final_state = input_view("d_final_state", d_final_state),
-                         .cu_seqlens = input_view("cu_seqlens", cu_seqlens)};
-  OptionalTensor d_p;
-  if (p) {
-    d_p = new_like(*p);
-    args.d_p = output_view("d_p", *d_p);
-  }
-  OptionalTensor d_initial_state;
-  if (initial_state && output_d_initial_state) {
-    d_initial_state = new_like(*initial_state);
-    args.d_initial_state = output_view("d_initial_state", *d_initial_state);
-  }
+                         .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
+                         .raw_gates = raw_gates(a_log, dt_bias, beta_max)};
+  const OptionalTensor d_p = new_gradient(p, args.d_p);
+  const OptionalTensor d_initial_state =
+      new_gradient(output_d_initial_state ? initial_state : std::nullopt, args.d_initial_state);
+  const OptionalTensor d_a_log = new_gradient(a_log, args.d_a_log);
+  const OptionalTensor d_dt_bias = new_gradient(dt_bias, args.d_dt_bias);
   run_in_torch(args, d_q);
-  return {d_q, d_k, d_v, d_p, d_beta, d_g, d_initial_state};
+  return {d_q, d_k, d_v, d_p, d_beta, d_g, d_initial_state, d_a_log, d_dt_bias};
 }
 
 Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& p,
                   const Tensor& beta, const Tensor& g, std::optional<double> scale,
                   bool before_decay, bool l2norm, const Tensor& state,
-                  const OptionalTensor& state_indices) {
+                  const OptionalTensor& state_indices, const OptionalTensor& a_log,
+                  const OptionalTensor& dt_bias, std::optional<double> beta_max,
+                  const OptionalTensor& cu_seqlens, const OptionalTensor& write_indices,
+                  const OptionalTensor& out) {
   CombaStepArgs args{.q = input_view("q", q),
                      .k = input_view("k", k),
                      .v = input_view("v", v),
@@ -121,11 +151,38 @@ Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
                      .read = read_order(before_decay),
                      .l2norm = l2norm,
                      .state = output_view("state", state),
-                     .state_indices = input_view("state_indices", state_indices)};
-  Tensor o = new_like(v);
-  args.o = output_view("o", o);
-  run_in_torch(args, o);
-  return o;
+                     .state_indices = input_view("state_indices", state_indices),
+                     .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
+                     .raw_gates = raw_gates(a_log, dt_bias, beta_max),
+                     .write_indices = input_view("write_indices", write_indices)};
+  return run_in_place(args, v, out);
+}
+
+Tensor comba_prefill(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& p,
+                     const Tensor& beta, const Tensor& g, std::optional<double> scale,
+                     bool before_decay, bool l2norm, const Tensor& state,
+                     const Tensor& state_indices, const OptionalTensor& a_log,
+                     const OptionalTensor& dt_bias, std::optional<double> beta_max,
+                     const Tensor& cu_seqlens, const OptionalTensor& has_state,
+                     const OptionalTensor& checkpoints, bool invariant, const OptionalTensor& out) {
+  CombaPrefillArgs args{.q = input_view("q", q),
+                        .k = input_view("k", k),
+                        .v = input_view("v", v),
+                        .p = input_view("p", p),
+                        .beta = input_view("beta", beta),
+                        .g = input_view("g", g),
+                        .o = {},
+                        .scale = scale,
+                        .read = read_order(before_decay),
+                        .l2norm = l2norm,
+                        .state = output_view("state", state),
+                        .state_indices = input_view("state_indices", state_indices),
+                        .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
+                        .raw_gates = raw_gates(a_log, dt_bias, beta_max),
+                        .invariant = invariant,
+                        .has_state = input_view("has_state", has_state),
+                        .checkpoints = input_view("checkpoints", checkpoints)};
+  return run_in_place(args, v, out);
 }
 
 /// Returns the largest K and V.
@@ -138,6 +195,7 @@ void implement(Library& library) {
   library.impl("comba", boxed<comba>);
   library.impl("comba_backward", boxed<comba_backward>);
   library.impl("comba_step", boxed<comba_step>);
+  library.impl("comba_prefill", boxed<comba_prefill>);
 }
 
 }  // namespace
@@ -146,15 +204,24 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
   library.def(
       "comba(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
       " bool before_decay, bool l2norm, Tensor? initial_state, bool output_final_state,"
-      " Tensor? cu_seqlens, bool final_state_v_first=False) -> (Tensor, Tensor?)");
+      " Tensor? cu_seqlens, bool final_state_v_first=False, Tensor? A_log=None,"
+      " Tensor? dt_bias=None, float? beta_max=None, bool invariant=False) -> (Tensor, Tensor?)");
   library.def(
       "comba_backward(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
       " bool before_decay, bool l2norm, Tensor? initial_state, Tensor? cu_seqlens, Tensor d_o,"
-      " Tensor? d_final_state, bool output_d_initial_state)"
-      " -> (Tensor, Tensor, Tensor, Tensor?, Tensor, Tensor, Tensor?)");
+      " Tensor? d_final_state, bool output_d_initial_state, Tensor? A_log=None,"
+      " Tensor? dt_bias=None, float? beta_max=None)"
+      " -> (Tensor, Tensor, Tensor, Tensor?, Tensor, Tensor, Tensor?, Tensor?, Tensor?)");
   library.def(
       "comba_step(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
-      " bool before_decay, bool l2norm, Tensor(a!) state, Tensor? state_indices) -> Tensor");
+      " bool before_decay, bool l2norm, Tensor(a!) state, Tensor? state_indices,"
+      " Tensor? A_log=None, Tensor? dt_bias=None, float? beta_max=None, Tensor? cu_seqlens=None,"
+      " Tensor? write_indices=None, Tensor(b!)? out=None) -> Tensor");
+  library.def(
+      "comba_prefill(Tensor q, Tensor k, Tensor v, Tensor? p, Tensor beta, Tensor g, float? scale,"
+      " bool before_decay, bool l2norm, Tensor(a!) state, Tensor state_indices, Tensor? A_log,"
+      " Tensor? dt_bias, float? beta_max, Tensor cu_seqlens, Tensor? has_state,"
+      " Tensor? checkpoints, bool invariant, Tensor(b!)? out) -> Tensor");
   library.def("comba_limits() -> (int, int)");
 }
 

@@ -9,10 +9,12 @@
 
 namespace longwave {
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64 };
+enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kBool };
 
 constexpr std::size_t element_bytes(DType dtype) {
   switch (dtype) {
+    case DType::kBool:
+      return 1;
     case DType::kBFloat16:
     case DType::kFloat16:
       return 2;

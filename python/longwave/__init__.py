@@ -2,8 +2,9 @@
 
 from longwave import compat, distributed, nn
 from longwave._based import based, based_step, parallel_based
-from longwave._comba import comba, comba_forward, comba_step
+from longwave._comba import comba, comba_forward
 from longwave._frame_cache import FrameCache
+from longwave._serving import comba_prefill, comba_step
 from longwave._video import causal_video_cache_attention
 
 __version__ = "0.1.0"
@@ -14,6 +15,7 @@ __all__ = [
     "causal_video_cache_attention",
     "comba",
     "comba_forward",
+    "comba_prefill",
     "comba_step",
     "compat",
     "distributed",

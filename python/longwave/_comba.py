@@ -25,6 +25,10 @@ def comba(
     cu_seqlens: Tensor | None = None,
     read: Read = "after_decay",
     l2norm: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    beta_max: float | None = None,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Runs Comba over whole sequences. Gradients reach every floating-point tensor.
 
@@ -46,12 +50,18 @@ def comba(
             starts at 0. Outputs and gradients past its end are zero.
         read: "before_decay" reads the state as u = beta * (v - S^T p).
         l2norm: first replace each of q, k and p by x / sqrt(sum(x^2) + 1e-6).
+        A_log, dt_bias: (HV,), in float32 or the dtype of `v`. With `A_log`, `g` is raw: the log
+            gate is -exp(A_log) * softplus(g + dt_bias). The bias is 0 by default.
+        beta_max: 1 or 2. With it, `beta` is raw: the step size is beta_max * sigmoid(beta).
+        invariant: gives a sequence's results the same bits in any batch, and when it is fed in
+            pieces of multiples of 64 tokens. A batch of a few long sequences then takes longer.
 
     Returns:
         (o, final_state): o has the shape and dtype of `v`; final_state is None unless asked for.
     """
     arguments = token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
-    o, final_state = _comba(*arguments, initial_state, output_final_state, cu_seqlens, False)
+    states = (initial_state, output_final_state, cu_seqlens, False)
+    o, final_state = _comba(*arguments, *states, A_log, dt_bias, beta_max, invariant)
     return o, final_state
 
 
@@ -66,35 +76,6 @@ def comba_forward(
 ) -> Tensor:
     """The output of `comba` from a zero state, with the gates as positional arguments."""
     return comba(q, k, v, p, beta=beta, g=g, scale=scale)[0]
-
-
-def comba_step(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    p: Tensor | None,
-    *,
-    beta: Tensor,
-    g: Tensor,
-    state: Tensor,
-    state_indices: Tensor | None = None,
-    scale: float | None = None,
-    read: Read = "after_decay",
-    l2norm: bool = False,
-) -> Tensor:
-    """Decodes one or a few tokens, and updates `state` in place. See `comba` for the rest.
-
-    Args:
-        state: (B, HV, K, V) float32, or with `state_indices` a pool (N, HV, K, V).
-        state_indices: (B,) int32 or int64, each request's own slot in the pool. -1 is padding:
-            no slot changes, and the request's output is zero.
-
-    Returns:
-        o, with the shape and dtype of `v`.
-    """
-    arguments = token_arguments(q, k, v, p, beta, g, scale, read, l2norm)
-    o: Tensor = _comba_step(*arguments, state, state_indices)
-    return o
 
 
 def token_arguments(
@@ -132,13 +113,16 @@ class _Comba(torch.autograd.Function):
         output_final_state: bool,
         cu_seqlens: Tensor | None,
         final_state_v_first: bool,
+        A_log: Tensor | None,
+        dt_bias: Tensor | None,
+        beta_max: float | None,
+        invariant: bool,
     ) -> tuple[Tensor, Tensor | None]:
         tokens, options = (q, k, v, p, beta, g), (scale, before_decay, l2norm)
-        o, final_state = _comba(
-            *tokens, *options, initial_state, output_final_state, cu_seqlens, final_state_v_first
-        )
-        ctx.save_for_backward(*tokens, initial_state, cu_seqlens)
-        ctx.options = options
+        states = (initial_state, output_final_state, cu_seqlens, final_state_v_first)
+        o, final_state = _comba(*tokens, *options, *states, A_log, dt_bias, beta_max, invariant)
+        ctx.save_for_backward(*tokens, initial_state, cu_seqlens, A_log, dt_bias)
+        ctx.options, ctx.beta_max = options, beta_max
         ctx.state_needs_gradient = initial_state is not None and initial_state.requires_grad
         ctx.set_materialize_grads(False)
         return o, final_state
@@ -147,18 +131,19 @@ class _Comba(torch.autograd.Function):
     def backward(
         ctx: Any, d_o: Tensor | None, d_final_state: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        q, k, v, p, beta, g, initial_state, cu_seqlens = ctx.saved_tensors
+        q, k, v, p, beta, g, initial_state, cu_seqlens, A_log, dt_bias = ctx.saved_tensors
         if d_o is None:
             d_o = v.new_zeros(v.shape[-1]).expand_as(v)
         inputs = (q, k, v, p, beta, g, *ctx.options, initial_state, cu_seqlens)
         arguments = (*inputs, d_o, d_final_state, ctx.state_needs_gradient)
-        *d_tokens, d_state = _comba_backward(*arguments)
-        return *d_tokens, None, None, None, d_state, None, None, None
+        gradients = _comba_backward(*arguments, A_log, dt_bias, ctx.beta_max)
+        *d_tokens, d_state, d_A_log, d_dt_bias = gradients
+        return *d_tokens, *[None] * 3, d_state, *[None] * 3, d_A_log, d_dt_bias, None, None
 
 
 @declare("comba", _Comba)
 def _comba(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
-    *_, output_final_state, cu_seqlens, v_first = rest
+    output_final_state, cu_seqlens, v_first = rest[7:10]
     o = v.new_empty(v.shape)
     if not output_final_state:
         return o, None
@@ -174,11 +159,6 @@ def _comba(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor 
 
 @declare("comba_backward")
 def _comba_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    *_, initial_state, _, _, _, output_d_initial_state = arguments
-    inputs = (*arguments[:6], initial_state if output_d_initial_state else None)
+    *_, initial_state, _, _, _, output_d_initial_state, A_log, dt_bias, _ = arguments
+    inputs = (*arguments[:6], initial_state if output_d_initial_state else None, A_log, dt_bias)
     return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
-
-
-@declare("comba_step")
-def _comba_step(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return v.new_empty(v.shape)

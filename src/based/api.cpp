@@ -116,7 +116,7 @@ struct BasedStep {
     const std::int64_t requests = check_tokens(based::as_call(args));
     check_states("state", std::optional(args.state), args.state_indices ? kAny : requests, args);
     if (args.state_indices) {
-      check_state_indices(args.q, *args.state_indices);
+      check_state_indices(args.q, requests, *args.state_indices);
     }
   }
 

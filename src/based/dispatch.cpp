@@ -8,7 +8,7 @@
 #include "common/arch.h"
 #include "common/strided.h"
 #include "runtime/gpu_call.h"
-#include "runtime/zero_tail.h"
+#include "runtime/zero_padding.h"
 
 namespace longwave::based {
 namespace {
@@ -70,7 +70,7 @@ void forward(BasedArgs args, GpuCall& call) {
     }
   }
   if (args.cu_seqlens) {
-    launch_zero_tail(args.o, *args.cu_seqlens, call);
+    launch_zero_padding(args.o, *args.cu_seqlens, call);
   }
 }
 
@@ -96,7 +96,7 @@ void backward(BasedBackwardArgs args, GpuCall& call) {
   }
   if (args.cu_seqlens) {
     for (const MutableTensorView& gradient : {args.d_q, args.d_k, args.d_v}) {
-      launch_zero_tail(gradient, *args.cu_seqlens, call);
+      launch_zero_padding(gradient, *args.cu_seqlens, call);
     }
   }
 }

@@ -1,19 +1,34 @@
 #include "runtime/api.h"
 
-#include <cmath>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "comba/dispatch.h"
-#include "cpu/elements.h"
+#include "comba/value_checks.h"
 #include "longwave/comba.h"
 #include "runtime/checks.h"
-#include "runtime/host_copy.h"
 #include "runtime/sequence_checks.h"
-#include "runtime/settings.h"
 
 namespace longwave {
 namespace {
+
+void check_raw_gates(const CombaRawGates& raw, const Argument& v, std::int64_t value_heads) {
+  for (const auto& [name, view] : {std::pair("A_log", &raw.a_log), {"dt_bias", &raw.dt_bias}}) {
+    if (view->has_value()) {
+      Argument(name, **view)
+          .has_shape("(HV)", {value_heads})
+          .is_float32_or_has_dtype_of(v)
+          .is_on_device_of(v);
+    }
+  }
+  if (raw.dt_bias && !raw.a_log) {
+    reject("dt_bias", "none without A_log", "a tensor");
+  }
+  if (raw.beta_max && *raw.beta_max != 1 && *raw.beta_max != 2) {
+    reject("beta_max", "1, 2 or none", *raw.beta_max);
+  }
+}
 
 /// The inputs but for the states. Returns the number of sequences.
 template <class Args>
@@ -44,6 +59,7 @@ std::int64_t check_tokens(const Args& args) {
         .is_float32_or_has_dtype_of(v)
         .is_on_device_of(q);
   }
+  check_raw_gates(args.raw_gates, v, value_heads);
   return check_sequences(args.q, args.cu_seqlens);
 }
 
@@ -58,38 +74,62 @@ void check_states(std::string_view name, const std::optional<View>& states, std:
   }
 }
 
-void check_gate_values(const TensorView& g, const Context& context) {
-  if (!settings().check_values) {
-    return;
-  }
-  const HostCopy copy(g, context);
-  for (std::int64_t b = 0; b < g.shape[0]; ++b) {
-    for (std::int64_t t = 0; t < g.shape[1]; ++t) {
-      for (std::int64_t h = 0; h < g.shape[2]; ++h) {
-        const float gate = load(at(copy.view(), b, t, h));
-        if (gate > 0 || std::isnan(gate)) {
-          reject(concat("g[", b, ", ", t, ", ", h, "]"), "a log gate in [-inf, 0]", gate);
-        }
-      }
-    }
+/// A gradient is given if and only if what it belongs to is.
+void check_gradient_of(std::string_view name, const std::optional<TensorView>& input,
+                       std::string_view gradient_name,
+                       const std::optional<MutableTensorView>& gradient) {
+  if (input && gradient) {
+    Argument(gradient_name, *gradient).is_like(Argument(name, *input));
+  } else if (input) {
+    reject(gradient_name, concat("a tensor with ", name), "none");
+  } else if (gradient) {
+    reject(gradient_name, concat("none without ", name), "a tensor");
   }
 }
 
-template <class Args>
-void check_bounds_and_gates(const Args& args, const Context& context) {
-  TensorView used_gates = args.g;
-  if (args.cu_seqlens) {
-    used_gates.shape[1] = check_cu_seqlens_values(*args.cu_seqlens, args.q.shape[1], context);
+/// A call that advances a pool in place.
+void check_in_place(const comba::Forward& args) {
+  const Argument q("q", args.q);
+  const std::int64_t sequences = check_tokens(args);
+  Argument("out", args.o).is_like(Argument("v", args.v));
+  Argument("state", *args.final_state)
+      .has_shape("(N, HV, K, V)", {args.state_indices ? kAny : sequences, args.v.shape[2],
+                                   args.q.shape[3], args.v.shape[3]})
+      .is_floating()
+      .is_on_device_of(q);
+  if (args.state_indices) {
+    check_state_indices(args.q, sequences, *args.state_indices);
   }
-  check_gate_values(used_gates, context);
+  if (args.has_state) {
+    Argument("has_state", *args.has_state)
+        .has_shape("(N)", {sequences})
+        .has_dtype(DType::kBool)
+        .is_on_device_of(q);
+  }
+  if (args.write_indices) {
+    Argument("write_indices", *args.write_indices)
+        .has_shape("(B, T)", {args.q.shape[0], args.q.shape[1]})
+        .is_integer()
+        .is_on_device_of(q);
+  }
+  if (args.checkpoints) {
+    Argument("checkpoints", *args.checkpoints)
+        .has_shape("(M, 2)", {kAny, 2})
+        .is_integer()
+        .is_on_device_of(q);
+  }
 }
 
-struct Comba {
-  using Args = CombaArgs;
-  static constexpr auto on_cpu = comba::run_on_cpu;
-  static constexpr auto on_gpu = comba::run_on_gpu;
-  static constexpr auto check_values = check_bounds_and_gates<Args>;
+struct ForwardOperator {
+  using Args = comba::Forward;
+  static constexpr auto on_cpu = comba::forward_on_cpu;
+  static constexpr auto on_gpu = comba::forward_on_gpu;
+  static void check_values(const Args& args, const Context& context) {
+    comba::check_values(args, context);
+  }
+};
 
+struct Comba : ForwardOperator {
   /// Without tokens, states are still handed on.
   static TensorView result(const Args& args) {
     return is_empty(args.o) ? args.final_state.value_or(args.o) : args.o;
@@ -107,11 +147,16 @@ struct CombaBackward {
   using Args = CombaBackwardArgs;
   static constexpr auto on_cpu = comba::backward_on_cpu;
   static constexpr auto on_gpu = comba::backward_on_gpu;
-  static constexpr auto check_values = check_bounds_and_gates<Args>;
+  static void check_values(const Args& args, const Context& context) {
+    comba::check_values(args, context);
+  }
 
   /// Not d_v: without values, the other gradients are still set to zero.
   static TensorView result(const Args& args) {
-    return is_empty(args.d_q) ? args.d_initial_state.value_or(args.d_q) : args.d_q;
+    const TensorView d_state = args.d_initial_state.value_or(args.d_q);
+    return !is_empty(args.d_q)  ? TensorView(args.d_q)
+           : !is_empty(d_state) ? d_state
+                                : TensorView(args.d_a_log.value_or(args.d_q));
   }
 
   static void check(const Args& args) {
@@ -120,13 +165,9 @@ struct CombaBackward {
     Argument("d_q", args.d_q).is_like(Argument("q", args.q));
     Argument("d_k", args.d_k).is_like(Argument("k", args.k));
     Argument("d_v", args.d_v).is_like(Argument("v", args.v));
-    if (args.p && args.d_p) {
-      Argument("d_p", *args.d_p).is_like(Argument("p", *args.p));
-    } else if (args.p) {
-      reject("d_p", "a tensor with p", "none");
-    } else if (args.d_p) {
-      reject("d_p", "none without p", "a tensor");
-    }
+    check_gradient_of("p", args.p, "d_p", args.d_p);
+    check_gradient_of("A_log", args.raw_gates.a_log, "d_a_log", args.d_a_log);
+    check_gradient_of("dt_bias", args.raw_gates.dt_bias, "d_dt_bias", args.d_dt_bias);
     Argument("d_beta", args.d_beta).is_like(Argument("beta", args.beta));
     Argument("d_g", args.d_g).is_like(Argument("g", args.g));
     check_states("initial_state", args.initial_state, sequences, args);
@@ -135,33 +176,23 @@ struct CombaBackward {
   }
 };
 
-struct CombaStep {
-  using Args = CombaStepArgs;
-  static constexpr auto on_cpu = comba::step_on_cpu;
+struct CombaPrefill : ForwardOperator {
+  static constexpr auto check = check_in_place;
+};
+
+struct CombaStep : CombaPrefill {
   static constexpr auto on_gpu = comba::step_on_gpu;
-
-  static void check(const Args& args) {
-    const std::int64_t requests = check_tokens(comba::as_call(args));
-    Argument("o", args.o).is_like(Argument("v", args.v));
-    check_states("state", std::optional(args.state), args.state_indices ? kAny : requests, args);
-    if (args.state_indices) {
-      check_state_indices(args.q, *args.state_indices);
-    }
-  }
-
-  static void check_values(const Args& args, const Context& context) {
-    if (args.state_indices) {
-      check_state_index_values(*args.state_indices, args.state.shape[0], context);
-    }
-    check_gate_values(args.g, context);
-  }
 };
 
 }  // namespace
 
-std::size_t workspace_bytes(const CombaArgs& args) { return api::workspace_bytes<Comba>(args); }
+std::size_t workspace_bytes(const CombaArgs& args) {
+  return api::workspace_bytes<Comba>(comba::as_forward(args));
+}
 
-void run(const CombaArgs& args, const Context& context) { api::run<Comba>(args, context); }
+void run(const CombaArgs& args, const Context& context) {
+  api::run<Comba>(comba::as_forward(args), context);
+}
 
 std::size_t workspace_bytes(const CombaBackwardArgs& args) {
   return api::workspace_bytes<CombaBackward>(args);
@@ -171,10 +202,20 @@ void run(const CombaBackwardArgs& args, const Context& context) {
   api::run<CombaBackward>(args, context);
 }
 
-std::size_t workspace_bytes(const CombaStepArgs& args) {
-  return api::workspace_bytes<CombaStep>(args);
+std::size_t workspace_bytes(const CombaPrefillArgs& args) {
+  return api::workspace_bytes<CombaPrefill>(comba::as_forward(args));
 }
 
-void run(const CombaStepArgs& args, const Context& context) { api::run<CombaStep>(args, context); }
+void run(const CombaPrefillArgs& args, const Context& context) {
+  api::run<CombaPrefill>(comba::as_forward(args), context);
+}
+
+std::size_t workspace_bytes(const CombaStepArgs& args) {
+  return api::workspace_bytes<CombaStep>(comba::as_forward(args));
+}
+
+void run(const CombaStepArgs& args, const Context& context) {
+  api::run<CombaStep>(comba::as_forward(args), context);
+}
 
 }  // namespace longwave

@@ -1,15 +1,16 @@
-// The tensors of gates, as every kernel reads and writes them.
+// The tensors of gates, as every kernel reads and writes them, and the activation of raw gates.
 #pragma once
 
 #include <cstdint>
 
 #include "common/strided.h"
 #include "device/numeric.cuh"
+#include "longwave/comba.h"
 
 namespace longwave::comba {
 
-/// A tensor (B, T, HV) of fp32 or of the kernel's 16-bit type. Loading is apart from converting, so
-/// that several loads can be in flight.
+/// A tensor of up to three axes, of fp32 or of the call's 16-bit type. Loading is apart from
+/// converting, so that several loads can be in flight.
 struct GateTensor {
   Strided values;
   bool is_float;
@@ -17,16 +18,23 @@ struct GateTensor {
   explicit GateTensor(const TensorView& view)
       : values(view), is_float(view.dtype == DType::kFloat32) {}
 
-  [[nodiscard]] __device__ std::uint32_t load(int batch, int token, int head) const {
-    const std::int64_t index = values.index(batch, token, head);
+  [[nodiscard]] __device__ bool exists() const { return values.data != nullptr; }
+
+  [[nodiscard]] __device__ std::uint32_t load(int i, int j = 0, int k = 0) const {
+    return load_element(values.index(i, j, k));
+  }
+  [[nodiscard]] __device__ std::uint32_t load_element(std::int64_t index) const {
     return is_float ? __ldg(static_cast<const std::uint32_t*>(values.data) + index)
                     : __ldg(static_cast<const std::uint16_t*>(values.data) + index);
   }
 
+  [[nodiscard]] __device__ float convert(std::uint32_t bits, bool is_half) const {
+    const float narrow = unpack(bits, is_half).x;
+    return is_float ? __uint_as_float(bits) : narrow;
+  }
   template <class T>
   [[nodiscard]] __device__ float convert(std::uint32_t bits) const {
-    const float narrow = unpack<T>(bits).x;
-    return is_float ? __uint_as_float(bits) : narrow;
+    return convert(bits, kIsFloat16<T>);
   }
 };
 
@@ -39,12 +47,55 @@ struct MutableGateTensor {
       : values(view), is_float(view.dtype == DType::kFloat32) {}
 
   template <class T>
-  __device__ void store(int batch, int token, int head, float x) const {
+  __device__ void store(int i, int j, int k, float x) const {
     if (is_float) {
-      *values.at<float>(batch, token, head) = x;
+      *values.at<float>(i, j, k) = x;
     } else {
-      *values.at<T>(batch, token, head) = static_cast<T>(x);
+      *values.at<T>(i, j, k) = static_cast<T>(x);
     }
+  }
+};
+
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+/// Keeps its relative precision for a very negative x, which is where a head remembers longest.
+__device__ inline float softplus(float x) {
+  const float e = __expf(-fabsf(x));
+  const float series = e * fmaf(e, fmaf(e, fmaf(e, -0.25F, 1 / 3.0F), -0.5F), 1);
+  return __fadd_rn(fmaxf(x, 0), e < 0x1p-5F ? series : __logf(1 + e));
+}
+
+/// CombaRawGates in a kernel.
+struct GateActivation {
+  /// A head's A_log and dt_bias, as loaded.
+  struct Head {
+    std::uint32_t a_log = 0;
+    std::uint32_t dt_bias = 0;
+  };
+
+  GateTensor a_log, dt_bias;
+  float beta_max;  ///< 0 if beta is not raw
+
+  explicit GateActivation(const CombaRawGates& raw)
+      : a_log(raw.a_log.value_or(TensorView{})),
+        dt_bias(raw.dt_bias.value_or(TensorView{})),
+        beta_max(raw.beta_max.value_or(0)) {}
+
+  [[nodiscard]] __device__ Head load(int head) const {
+    return {a_log.exists() ? a_log.load(head) : 0, dt_bias.exists() ? dt_bias.load(head) : 0};
+  }
+  [[nodiscard]] __device__ float rate(const Head& head, bool is_half) const {
+    return __expf(a_log.convert(head.a_log, is_half));
+  }
+  [[nodiscard]] __device__ float biased(float g, const Head& head, bool is_half) const {
+    return g + dt_bias.convert(head.dt_bias, is_half);
+  }
+
+  [[nodiscard]] __device__ float log_gate(float g, const Head& head, bool is_half) const {
+    return a_log.exists() ? -rate(head, is_half) * softplus(biased(g, head, is_half)) : g;
+  }
+  [[nodiscard]] __device__ float step(float beta) const {
+    return beta_max > 0 ? beta_max * sigmoid(beta) : beta;
   }
 };
 

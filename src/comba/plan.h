@@ -10,6 +10,10 @@ namespace longwave::comba {
 
 inline constexpr int kChunk = 64;
 
+/// Up to so many tokens, the time is that of moving the state, which the recurrent kernel does
+/// fastest.
+inline constexpr int kShortTokens = 8;
+
 /// With 256 keys, a block has no room for both the WY transform and the state recurrence, so a
 /// prepare pass does the first.
 constexpr bool has_prepare_pass(int key_dim) { return key_dim > 128; }
@@ -20,6 +24,14 @@ struct Problem {
   int key_dim;  ///< 64, 128 or 256
   int value_dim;
   int multiprocessors;
+  bool may_split = true;
+};
+
+/// What a varlen batch turns out to hold.
+struct Load {
+  int sequences;    ///< that are not empty
+  int chunks;       ///< of those that the chunk kernel runs
+  int most_chunks;  ///< of one of them
 };
 
 /// Frags are narrow, with 64 value columns, or wide, with 128. A wide one reads the keys and
@@ -51,6 +63,15 @@ class TimeModel {
            (segments - 2) * (kScanStep * problem_.key_dim / 128);
   }
 
+  /// Splits shorten only the longest sequence. That pays unless the rest of the batch keeps the
+  /// GPU busy for as long.
+  [[nodiscard]] constexpr bool splits_pay(const Plan& plan, const Load& load) const {
+    const std::int64_t chunk = chunk_time(plan.wide);
+    const std::int64_t work = (load.chunks * chunk + load.sequences * kStart) *
+                              blocks(problem_.value_dim, plan.wide) / problem_.multiprocessors;
+    return load.most_chunks * chunk > work + plan.segment_chunks * chunk / 2;
+  }
+
  private:
   static constexpr std::int64_t kStart = 50;
   static constexpr std::int64_t kScanStep = 30;
@@ -73,7 +94,8 @@ class TimeModel {
 constexpr Plan make_plan(const Problem& problem, bool wide) {
   const TimeModel model(problem);
   Plan best{false, wide, problem.chunks};
-  for (std::int64_t segments = 2; segments * problem.heads <= problem.multiprocessors; ++segments) {
+  for (std::int64_t segments = 2;
+       problem.may_split && segments * problem.heads <= problem.multiprocessors; ++segments) {
     for (const bool wide_summaries : {false, true}) {
       const Plan plan{wide_summaries, wide, ceil_div(problem.chunks, segments)};
       if (model.time(plan) < model.time(best)) {

@@ -1,6 +1,7 @@
-// fp32 states in device memory.
+// States in device memory.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
@@ -10,34 +11,46 @@ namespace longwave::comba {
 
 /// One (K, V) matrix; `data` is null where there is none.
 struct StateMatrix {
-  float* data = nullptr;
+  void* data = nullptr;
   std::int64_t key_stride = 0;
   std::int64_t column_stride = 0;
+  DType dtype = DType::kFloat32;
+  bool has_key_pairs = false;  ///< keys 2 i and 2 i + 1 are one aligned vector
 
-  constexpr float& operator()(int key, int column) const {
-    return data[key * key_stride + column * column_stride];
+  template <class Element>
+  [[nodiscard]] constexpr Element* at(int key, int column) const {
+    return static_cast<Element*>(data) + key * key_stride + column * column_stride;
   }
+  /// Of an fp32 matrix.
+  constexpr float& operator()(int key, int column) const { return *at<float>(key, column); }
 };
 
-/// Matrices by (sequence or split, head).
+/// Matrices by (slot or split, head).
 struct States {
   StateMatrix first;
-  std::int64_t strides[2] = {};
+  std::int64_t byte_strides[2] = {};
 
+  /// Of a tensor (N, HV, K, V).
   static States of(const std::optional<TensorView>& view) {
     if (!view) {
       return {};
     }
     const auto& s = view->strides;
-    return {{static_cast<float*>(const_cast<void*>(view->data)), s[2], s[3]}, {s[0], s[1]}};
+    const auto bytes = static_cast<std::int64_t>(element_bytes(view->dtype));
+    const bool has_key_pairs = s[2] == 1 && (view->shape[2] | s[0] | s[1] | s[3]) % 2 == 0 &&
+                               reinterpret_cast<std::uintptr_t>(view->data) % (2 * bytes) == 0;
+    return {{const_cast<void*>(view->data), s[2], s[3], view->dtype, has_key_pairs},
+            {s[0] * bytes, s[1] * bytes}};
   }
 
+  /// None for a negative index.
   constexpr StateMatrix operator()(int index, int head) const {
-    if (first.data == nullptr) {
-      return {};
-    }
-    return {first.data + index * strides[0] + head * strides[1], first.key_stride,
-            first.column_stride};
+    StateMatrix matrix = first;
+    matrix.data = first.data == nullptr || index < 0
+                      ? nullptr
+                      : static_cast<std::byte*>(first.data) + index * byte_strides[0] +
+                            head * byte_strides[1];
+    return matrix;
   }
 };
 

@@ -64,6 +64,12 @@ struct Sequences {
     return {0, static_cast<int>(first), static_cast<int>(end - first)};
   }
 
+  /// The tokens of a varlen batch after its last sequence.
+  [[nodiscard]] constexpr Span tail() const {
+    const auto first = static_cast<int>(std::clamp<std::int64_t>(bounds[count], 0, tokens));
+    return {0, first, tokens - first};
+  }
+
   /// The last sequence of row `batch` that starts at or before `token`.
   [[nodiscard]] constexpr int find(int batch, int token) const {
     if (!packed()) {

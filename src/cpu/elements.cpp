@@ -44,12 +44,22 @@ void store_row(const MutableTensorView& row, std::span<const float> values) {
   }
 }
 
-void zero_tokens(const MutableTensorView& tensor, std::int64_t b, std::int64_t first) {
+void zero_padding(const MutableTensorView& tensor, const Sequences& sequences, const Slots& slots) {
   const std::vector<float> zeros(tensor.shape[3]);
-  for (std::int64_t t = first; t < tensor.shape[1]; ++t) {
-    for (std::int64_t head = 0; head < tensor.shape[2]; ++head) {
-      store_row(at(tensor, b, t, head), zeros);
+  const auto zero = [&](const Span& span) {
+    for (int t = span.first; t < span.first + span.length; ++t) {
+      for (std::int64_t head = 0; head < tensor.shape[2]; ++head) {
+        store_row(at(tensor, span.batch, t, head), zeros);
+      }
     }
+  };
+  for (int sequence = 0; sequence < sequences.count; ++sequence) {
+    if (slots[sequence] < 0) {
+      zero(sequences[sequence]);
+    }
+  }
+  if (sequences.packed()) {
+    zero(sequences.tail());
   }
 }
 

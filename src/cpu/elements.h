@@ -5,6 +5,7 @@
 #include <span>
 #include <type_traits>
 
+#include "common/slots.h"
 #include "common/views.h"
 #include "longwave/tensor.h"
 
@@ -26,7 +27,9 @@ auto& element(const BasicTensorView<Void>& view) {
 void load_row(const TensorView& row, std::span<float> values);
 void store_row(const MutableTensorView& row, std::span<const float> values);
 
-/// tensor[b, first:] = 0, for a tensor (B, T, H, D).
-void zero_tokens(const MutableTensorView& tensor, std::int64_t b, std::int64_t first);
+/// Zeroes the tokens of a tensor (B, T, H, D) that no sequence writes: those past the end of
+/// `cu_seqlens`, and those of sequences without a slot.
+void zero_padding(const MutableTensorView& tensor, const Sequences& sequences,
+                  const Slots& slots = {});
 
 }  // namespace longwave

@@ -41,17 +41,23 @@ void with_float_type(DType dtype, Function function) {
   }
 }
 
+/// Calls `function.operator()<Width>()` with `width` padded to 64, 128 or 256.
+template <class Function>
+void with_padded_width(std::int64_t width, Function function) {
+  if (width <= 64) {
+    function.template operator()<64>();
+  } else if (width <= 128) {
+    function.template operator()<128>();
+  } else {
+    function.template operator()<256>();
+  }
+}
+
 /// Calls `function.operator()<T, Width>()` with the element type and the padded width of `rows`.
 template <class Function>
 void with_row_type(const TensorView& rows, Function function) {
   with_element_type(rows.dtype, [&]<class T> {
-    if (rows.shape[3] <= 64) {
-      function.template operator()<T, 64>();
-    } else if (rows.shape[3] <= 128) {
-      function.template operator()<T, 128>();
-    } else {
-      function.template operator()<T, 256>();
-    }
+    with_padded_width(rows.shape[3], [&]<int Width> { function.template operator()<T, Width>(); });
   });
 }
 
@@ -90,6 +96,40 @@ __device__ inline float2 unpack(Pair pair) {
     return __half22float2(as_vector<T>(pair));
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+/// The two above, for a 16-bit type that is known only at run time.
+__device__ inline Pair pack(float first, float second, bool is_half) {
+  return is_half ? pack<Float16>(first, second) : pack<BFloat16>(first, second);
+}
+
+__device__ inline float2 unpack(Pair pair, bool is_half) {
+  return is_half ? unpack<Float16>(pair) : unpack<BFloat16>(pair);
+}
+
+/// Registers that one instruction loads or stores.
+template <int Count>
+struct alignas(4 * Count) Words {
+  std::uint32_t words[Count];
+};
+
+/// A register holds one float, or two 16-bit elements of which `index` picks one.
+template <class T>
+__device__ inline float element_of(std::uint32_t word, int index) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __uint_as_float(word);
+  } else {
+    return index == 0 ? unpack<T>(word).x : unpack<T>(word).y;
+  }
+}
+
+template <class T>
+__device__ inline std::uint32_t word_of(float first, float second) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __float_as_uint(first);
+  } else {
+    return pack<T>(first, second);
   }
 }
 

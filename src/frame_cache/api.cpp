@@ -86,7 +86,7 @@ struct FrameWrite {
   }
 
   static void check_values(const Args& args, const Context& context) {
-    const HostCopy counts(args.cache.frames_seen, context);
+    const HostCopy counts(TensorView(args.cache.frames_seen), context);
     const auto placement = frame_cache::Placement::of(args);
     const std::int64_t frames = frame_cache::frames_in_chunk(args);
     for (std::int64_t b = 0; b < args.k.shape[0]; ++b) {

@@ -10,6 +10,8 @@ namespace {
 
 std::string_view dtype_name(DType dtype) {
   switch (dtype) {
+    case DType::kBool:
+      return "bool";
     case DType::kBFloat16:
       return "bfloat16";
     case DType::kFloat16:
@@ -98,7 +100,8 @@ const Argument& Argument::has_width(std::string_view axis, std::int64_t least,
 }
 
 const Argument& Argument::is_floating() const {
-  if (view_.dtype == DType::kInt32 || view_.dtype == DType::kInt64) {
+  if (view_.dtype != DType::kBFloat16 && view_.dtype != DType::kFloat16 &&
+      view_.dtype != DType::kFloat32) {
     reject(name_, "dtype bfloat16, float16 or float32", dtype_name(view_.dtype));
   }
   return *this;

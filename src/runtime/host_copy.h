@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "longwave/context.h"
@@ -13,10 +14,16 @@ namespace longwave {
 class HostCopy {
  public:
   HostCopy(const TensorView& view, const Context& context);
+  HostCopy(const std::optional<TensorView>& view, const Context& context)
+      : HostCopy(view.value_or(TensorView{}), context) {}
   HostCopy(const HostCopy&) = delete;
   HostCopy& operator=(const HostCopy&) = delete;
 
   [[nodiscard]] const TensorView& view() const { return view_; }
+  /// None for a tensor that was absent.
+  [[nodiscard]] std::optional<TensorView> optional_view() const {
+    return view_.rank > 0 ? std::optional(view_) : std::nullopt;
+  }
 
  private:
   TensorView view_;

@@ -26,9 +26,10 @@ std::int64_t check_sequences(const TensorView& q, const std::optional<TensorView
   return cu_seqlens->shape[0] - 1;
 }
 
-void check_state_indices(const TensorView& q, const TensorView& state_indices) {
+void check_state_indices(const TensorView& q, std::int64_t sequences,
+                         const TensorView& state_indices) {
   Argument("state_indices", state_indices)
-      .has_shape("(B)", {q.shape[0]})
+      .has_shape(sequences == q.shape[0] ? "(B)" : "(N)", {sequences})
       .is_integer()
       .is_on_device_of(Argument("q", q));
 }

@@ -11,7 +11,8 @@ namespace longwave {
 
 /// Returns N, the number of sequences in `q` (B, T, ...).
 std::int64_t check_sequences(const TensorView& q, const std::optional<TensorView>& cu_seqlens);
-void check_state_indices(const TensorView& q, const TensorView& state_indices);
+void check_state_indices(const TensorView& q, std::int64_t sequences,
+                         const TensorView& state_indices);
 
 /// The bounds rise from 0 to at most `tokens`. Returns the last.
 std::int64_t check_cu_seqlens_values(const TensorView& cu_seqlens, std::int64_t tokens,

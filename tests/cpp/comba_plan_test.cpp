@@ -30,12 +30,13 @@ void expect_chains(const Segments& segments) {
       ASSERT_EQ(segment.sequence, sequence);
       ASSERT_EQ(segment.span.batch, whole.batch);
       ASSERT_EQ(segment.span.first, token);
-      ASSERT_LE(segment.span.length, segments.segment_tokens);
+      ASSERT_LE(segment.span.length, segments.segment_tokens + kChunk - 1);
+      ASSERT_EQ((token - whole.first) % kChunk, 0);
       token += segment.span.length;
-      if (segment.ends_sequence) {
+      if (segment.to_split < 0) {
         break;
       }
-      const int split = whole.batch * segments.splits_per_row + token / segments.segment_tokens - 1;
+      const int split = segment.to_split;
       const Segment summarised = segments.before(split);
       ASSERT_EQ(summarised.span.first, segment.span.first);
       ASSERT_EQ(summarised.span.length, segment.span.length);
@@ -48,7 +49,7 @@ void expect_chains(const Segments& segments) {
   for (int split = 0; split < segments.splits(); ++split) {
     visited -= segments[split].sequence >= 0 ? 1 : 0;
   }
-  ASSERT_EQ(visited, 0) << "a split that counts is in no chain";
+  ASSERT_EQ(visited, 0) << "an active split is in no chain";
 }
 
 TEST(CombaSegments, ChainThroughDenseRows) {
@@ -64,10 +65,10 @@ TEST(CombaSegments, ChainThroughPackedSequences) {
   for (int trial = 0; trial < 2000; ++trial) {
     SCOPED_TRACE(trial);
     std::vector<int> bounds(2 + random() % 6);
-    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 41); });
+    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 1001); });
     bounds[0] = 0;
     std::ranges::sort(bounds);
-    expect_chains(packed_segments(bounds, 40, 1 + static_cast<int>(random() % 12)));
+    expect_chains(packed_segments(bounds, 1000, kChunk * (1 + trial % 12)));
   }
 }
 
@@ -75,14 +76,15 @@ TEST(CombaSegments, StayInsideTheTensorWhateverTheBounds) {
   std::mt19937 random(5);  // NOLINT(*-seed, cert-*)
   for (int trial = 0; trial < 2000; ++trial) {
     std::vector<int> bounds(5);
-    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 80) - 20; });
-    const Segments segments = packed_segments(bounds, 40, 8);
+    std::ranges::generate(bounds, [&] { return static_cast<int>(random() % 800) - 200; });
+    const Segments segments = packed_segments(bounds, 400, kChunk);
     for (int index = 0; index < segments.count(); ++index) {
       for (const Segment& segment : {segments[index], segments.before(index % segments.splits())}) {
         ASSERT_GE(segment.span.first, 0);
         ASSERT_GE(segment.span.length, 0);
-        ASSERT_LE(segment.span.first + segment.span.length, 40);
+        ASSERT_LE(segment.span.first + segment.span.length, 400);
         ASSERT_LT(segment.from_split, segments.splits());
+        ASSERT_LT(segment.to_split, segments.splits());
       }
     }
   }
@@ -106,11 +108,19 @@ TEST(CombaSegments, NumberTheirChunksApart) {
   }
 }
 
-TEST(CombaPlan, ManyHeadsAreNotCutAndFewAre) {
+TEST(CombaPlan, ManyHeadsAreNotSplitAndFewAre) {
   const Plan many = make_plan({128, 128, 128, 128, 132});
   EXPECT_TRUE(many.wide);
   EXPECT_EQ(many.segment_chunks, 128);
   EXPECT_LE(make_plan({8, 512, 128, 128, 132}).segment_chunks, 512 / 4);
+}
+
+TEST(CombaPlan, ALongSequenceIsSplitAloneButNotAmongManyOthers) {
+  const Problem problem{8, 512, 128, 128, 132};
+  const Plan plan = make_plan(problem);
+  EXPECT_TRUE(TimeModel(problem).splits_pay(plan, {1, 512, 512}));
+  EXPECT_FALSE(TimeModel(problem).splits_pay(plan, {2000, 480, 60}));
+  EXPECT_EQ(make_plan({8, 512, 128, 128, 132, false}).segment_chunks, 512);
 }
 
 TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {

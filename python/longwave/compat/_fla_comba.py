@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from longwave._arguments import require_tensors, require_tensors_or_none
 from longwave._autocast import autocast
@@ -177,25 +176,20 @@ def fused_recurrent_gated_delta_rule(
     state_v_first = read_keywords(kwargs, state_v_first)
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("allow_neg_eigval: expected False without use_beta_sigmoid_in_kernel")
+    if use_gate_in_kernel and (g is None or A_log is None):
+        name = "g" if g is None else "A_log"
+        raise ValueError(f"{name}: expected a tensor with use_gate_in_kernel, got None")
+    beta_max = 2.0 if allow_neg_eigval else 1.0
 
     try:
         _refuse_shapes(q, v, beta)
-        if use_gate_in_kernel:
-            g = _log_gate(g, A_log, dt_bias)
-        elif g is None:
-            g = v.new_zeros(v.shape[:-1])
-        if beta is None:
-            beta = _ones_per_head(v)
-        if use_beta_sigmoid_in_kernel:
-            beta = cast(beta, torch.float32).sigmoid()
-
         o, final_state = _comba(
             q,
             k,
             v,
             None,
-            beta=2 * beta if allow_neg_eigval else beta,
-            g=g,
+            beta=_ones_per_head(v) if beta is None else beta,
+            g=v.new_zeros(v.shape[:-1]) if g is None else g,
             scale=scale,
             state=initial_state,
             output_final_state=output_final_state,
@@ -203,6 +197,9 @@ def fused_recurrent_gated_delta_rule(
             read="after_decay",
             l2norm=use_qk_l2norm_in_kernel,
             state_v_first=state_v_first,
+            A_log=A_log if use_gate_in_kernel else None,
+            dt_bias=dt_bias if use_gate_in_kernel else None,
+            beta_max=beta_max if use_beta_sigmoid_in_kernel else None,
         )
     except (AttributeError, TypeError):
         require_tensors(q=q, k=k, v=v)
@@ -224,13 +221,8 @@ def _ones_per_head(v: Tensor) -> Tensor:
     return v.new_ones(v.shape[:-1])
 
 
-def _log_gate(g: Tensor | None, log_rate: Tensor | None, bias: Tensor | None) -> Tensor:
-    """In float32. With a bias, type promotion converts `g`, which saves a kernel."""
-    if g is None or log_rate is None:
-        name = "g" if g is None else "A_log"
-        raise ValueError(f"{name}: expected a tensor with use_gate_in_kernel, got None")
-    time_step = softplus(cast(g, torch.float32) if bias is None else g + cast(bias, torch.float32))
-    return -cast(log_rate, torch.float32).exp() * time_step
+def _as_gate(x: Tensor, v: Tensor) -> Tensor:
+    return x if x.dtype == v.dtype else cast(x, torch.float32)
 
 
 def _comba(
@@ -248,15 +240,18 @@ def _comba(
     read: Read,
     l2norm: bool,
     state_v_first: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    beta_max: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`comba` for any mix of dtypes, and for states in either order of axes."""
     (v,) = autocast(v)
     tokens = (cast(q, v.dtype), cast(k, v.dtype), v, None if p is None else cast(p, v.dtype))
-    beta, g = (x if x.dtype == v.dtype else cast(x, torch.float32) for x in (beta, g))
+    beta, g = _as_gate(beta, v), _as_gate(g, v)
+    A_log, dt_bias = (None if x is None else _as_gate(x, v) for x in (A_log, dt_bias))
     if state is not None:
         state = cast(state.mT if state_v_first else state, torch.float32)
     arguments = token_arguments(*tokens, beta, g, scale, read, l2norm)
-    o, final_state = run_comba(
-        *arguments, state, bool(output_final_state), cu_seqlens, bool(state_v_first)
-    )
+    states = (state, bool(output_final_state), cu_seqlens, bool(state_v_first))
+    o, final_state = run_comba(*arguments, *states, A_log, dt_bias, beta_max)
     return o, final_state.mT if state_v_first and final_state is not None else final_state

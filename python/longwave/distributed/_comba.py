@@ -117,10 +117,10 @@ def _differentiate(
     *shard: Any,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the shard's tensors, and this rank's part of that of the initial state."""
-    summary = _comba_backward(*shard, start, None, d_o, None, True)[-1]
+    *_, summary, _, _ = _comba_backward(*shard, start, None, d_o, None, True)
     later_summaries = ranks.gather(summary)[ranks.rank + 1 :]
     if d_final_state is not None:
         d_final_state = ranks.sum(d_final_state)
     d_end = _scan(d_final_state, later_transitions.flip(0).mT, later_summaries.flip(0))
-    *d_tokens, d_start = _comba_backward(*shard, start, None, d_o, d_end, True)
+    *d_tokens, d_start, _, _ = _comba_backward(*shard, start, None, d_o, d_end, True)
     return *d_tokens, d_start if ranks.rank == 0 else torch.zeros_like(d_start)

@@ -126,33 +126,24 @@ void for_each_head(const Args& args, void (*visit)(const Args&, const Head&),
   }
 }
 
-void zero_past_end(const MutableTensorView& tensor, const std::optional<TensorView>& cu_seqlens) {
-  if (cu_seqlens) {
-    zero_tokens(tensor, 0, Indices(cu_seqlens)[cu_seqlens->shape[0] - 1]);
-  }
-}
-
 }  // namespace
 
 void run_on_cpu(const BasedArgs& args) {
-  zero_past_end(args.o, args.cu_seqlens);
+  zero_padding(args.o, Sequences(args.v, args.cu_seqlens));
   for_each_head(args, forward);
 }
 
 void backward_on_cpu(const BasedBackwardArgs& args) {
   for (const MutableTensorView& gradient : {args.d_q, args.d_k, args.d_v}) {
-    zero_past_end(gradient, args.cu_seqlens);
+    zero_padding(gradient, Sequences(args.v, args.cu_seqlens));
   }
   for_each_head(args, backward_to_queries);
   for_each_head(args, backward_to_keys);
 }
 
 void step_on_cpu(const BasedStepArgs& args) {
-  for (std::int64_t b = 0; args.state_indices && b < args.o.shape[0]; ++b) {
-    if (Indices(args.state_indices)[b] < 0) {
-      zero_tokens(args.o, b, 0);
-    }
-  }
+  zero_padding(args.o, Sequences(args.o, std::nullopt),
+               Slots(args.state_indices, std::nullopt, args.state.shape[0]));
   for_each_head(as_call(args), forward, args.state_indices);
 }
 

@@ -32,6 +32,7 @@ struct BackwardPassTraits : PassTraits {
     ChunkStates chunk_states;
   };
 
+  static constexpr bool kForward = false;
   /// The two multiprocessors of a cluster share an instruction cache, which cannot hold the
   /// mainloops of both passes.
   static constexpr unsigned kClusterSize = 2;

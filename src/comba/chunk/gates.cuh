@@ -23,7 +23,9 @@ class LaneGates {
  public:
   /// Tokens past the span's end get g = beta = 0, and so leave the state alone.
   template <class T>
-  __device__ void load(const GateTensor& g, const GateTensor& beta, const Span& span, int head) {
+  __device__ void load(const GateTensor& g, const GateTensor& beta, const Span& span, int head,
+                       const GateActivation* activation = nullptr) {
+    const auto head_gates = activation != nullptr ? activation->load(head) : GateActivation::Head{};
     std::uint32_t bits[2][2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -34,10 +36,16 @@ class LaneGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const bool exists = 2 * lane_index() + i < span.length;
-      const float gate = exists ? g.convert<T>(bits[i][0]) : 0;
+      float gate = g.convert<T>(bits[i][0]);
+      float step = beta.convert<T>(bits[i][1]);
+      if (activation != nullptr) {
+        gate = activation->log_gate(gate, head_gates, kIsFloat16<T>);
+        step = activation->step(step);
+      }
+      gate = exists ? gate : 0;
       // Not fmaxf, which would hide a NaN.
       log_decay_[i] = (gate < kLowestGate ? kLowestGate : gate) * std::numbers::log2e_v<float>;
-      beta_[i] = exists ? beta.convert<T>(bits[i][1]) : 0;
+      beta_[i] = exists ? step : 0;
     }
     float sum = log_decay_[0] + log_decay_[1];
 #pragma unroll

@@ -17,6 +17,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "comba/checkpoints.h"
 #include "comba/chunk/gates.cuh"
 #include "comba/chunk/segments.h"
 #include "device/fragment.cuh"
@@ -52,8 +53,11 @@ struct PassTensors {
 
 struct ChunkParams {
   GateTensor g, beta;
+  GateActivation activation;
   SegmentStates states;
   States final;
+  Slots slots;
+  Checkpoints checkpoints;
   PreparedWy* prepared;  ///< by head and Segments::first_chunk
   int heads_per_key;
   int slices;  ///< blocks that share a segment and head
@@ -68,7 +72,7 @@ struct ChunkParams {
   /// The (segment, head) pairs of a pass.
   template <class Pass>
   [[nodiscard]] int segment_heads() const {
-    return (Pass::kSummary ? states.segments.splits() : states.segments.count()) * states.heads;
+    return (Pass::kSummary ? states.segments.splits() : states.count) * states.heads;
   }
   template <class Pass>
   [[nodiscard]] int columns() const {
@@ -84,6 +88,7 @@ ChunkParams make_params(const Args& args, const SegmentStates& states, const Sta
   const bool is_usual = scale > 0x1p-20F && scale < 0x1p20F;
   return {.g = GateTensor(args.g),
           .beta = GateTensor(args.beta),
+          .activation = GateActivation(args.raw_gates),
           .states = states,
           .final = final,
           .prepared = call.allocate<PreparedWy>(
@@ -100,8 +105,7 @@ ChunkParams make_params(const Args& args, const SegmentStates& states, const Sta
 /// What one block computes: some value columns of one head, through the chunks of one segment.
 struct WorkItem {
   Segment segment;
-  int split;  ///< that ends the segment, in a summary
-  int head;   ///< of the values
+  int head;  ///< of the values
   /// Negative columns are those of the transition matrix, and have values of zero.
   int first_column;
   bool reversed;
@@ -119,7 +123,7 @@ struct WorkItem {
     return {all.batch, all.first + offset, min(all.length - offset, kChunk)};
   }
 
-  /// An inactive split has no segment, and a first segment needs no transition matrix.
+  /// A place in the grid may have no segment, and a first segment needs no transition matrix.
   [[nodiscard]] __device__ bool is_empty(int columns) const {
     return segment.sequence < 0 ||
            (segment.from_split < 0 && first_column < 0 && first_column <= -columns);
@@ -145,6 +149,8 @@ struct BetaFactors {
 struct PassTraits {
   using Params = ChunkParams;
 
+  /// Knows raw gates, a tile scheduler's table, pools of states and checkpoints.
+  static constexpr bool kForward = true;
   static constexpr bool kQueries = false;  ///< loads Q and forms A
   static constexpr bool kStoresResult = true;
   static constexpr bool kSummary = false;  ///< finds what segments do to a state (segments.h)
@@ -179,8 +185,9 @@ __device__ WorkItem find_work_item(const ChunkParams& params) {
   const int block = static_cast<int>(blockIdx.x);
   const int slice = block % params.slices;
   const int index = block / params.slices / states.heads;
-  WorkItem work{.segment = Pass::kSummary ? segments.before(index) : segments[index],
-                .split = index,
+  WorkItem work{.segment = Pass::kSummary   ? states.before(index)
+                           : Pass::kForward ? states[index]
+                                            : segments[index],
                 .head = block / params.slices % states.heads,
                 .first_column = slice * Columns - (Pass::kSummary ? states.transition_columns : 0),
                 .reversed = Pass::kReverse && Columns > 0};

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kMostKeys, 1)
   }
   float state[kColumns] = {};
   for (int split = first_split; split < first_split + states.segments.splits_per_row; ++split) {
-    const Segment segment = states.segments.before(split);
+    const Segment segment = states.before(split);
     if (segment.sequence < 0) {
       continue;
     }

@@ -1,10 +1,11 @@
 // Sequences split in time into segments, so that few heads can fill a GPU.
 //
-// Each row of the batch has a split point every `segment_tokens` tokens, which is active only
-// inside a sequence longer than that. The recurrence is affine in the state, so a segment acts as
-// S -> M S + Z. A summary pass finds M and Z of the segment before each split, a scan chains them
-// into the state at each split, and then all segments run in parallel. A sequence's first segment
-// knows its S, so its summary is the state at its split.
+// Each row of the batch has a split point every `segment_tokens` tokens. It is active only inside a
+// sequence longer than that, and moves back to the start of that sequence's chunk. The recurrence
+// is affine in the state, so a segment acts as S -> M S + Z. A summary pass finds M and Z of the
+// segment before each split, a scan chains them into the state at each split, and then all segments
+// run in parallel. A sequence's first segment knows its S, so its summary is the state at its
+// split.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include "comba/plan.h"
 #include "comba/states.h"
 #include "common/sequences.h"
+#include "common/slots.h"
 
 namespace longwave {
 class GpuCall;
@@ -19,17 +21,20 @@ class GpuCall;
 
 namespace longwave::comba {
 
-struct Segment {
-  int sequence = -1;  ///< negative for an inactive split
+struct alignas(16) Segment {
+  int sequence = -1;  ///< negative for none
   Span span{};
-  int from_split = -1;  ///< negative at the sequence's start
-  bool ends_sequence = false;
+  int from_split = -1;     ///< negative at the sequence's start
+  int to_split = -1;       ///< negative at its end
+  int slot = sequence;     ///< of the sequence's states
+  bool reads_slot = true;  ///< or else the sequence starts from zero
 };
 
 struct Segments {
   Sequences sequences;
-  int segment_tokens;
+  int segment_tokens;  ///< a multiple of kChunk
   int splits_per_row;
+  int longest_unsplit = segment_tokens;
 
   [[nodiscard]] constexpr int splits() const { return splits_per_row * rows(); }
   [[nodiscard]] constexpr int count() const { return splits() + sequences.count; }
@@ -41,7 +46,8 @@ struct Segments {
       return starting_at(sequence, sequences[sequence].first);
     }
     const int sequence = sequence_across(index);
-    return sequence < 0 ? Segment{} : starting_at(sequence, position(index));
+    return sequence < 0 ? Segment{}
+                        : starting_at(sequence, chunk_start(sequences[sequence], position(index)));
   }
 
   [[nodiscard]] constexpr Segment before(int split) const {
@@ -49,15 +55,14 @@ struct Segments {
     if (sequence < 0) {
       return {};
     }
+    const Span whole = sequences[sequence];
     return starting_at(sequence,
-                       std::max(sequences[sequence].first, position(split) - segment_tokens));
+                       std::max(whole.first, chunk_start(whole, position(split)) - segment_tokens));
   }
 
   /// Numbers all segments' chunks without looking at other segments, by leaving gaps.
   [[nodiscard]] constexpr std::int64_t first_chunk(const Segment& segment) const {
-    const Span& span = segment.span;
-    return span.batch * chunks_per_row() + span.first / kChunk + span.first / segment_tokens +
-           segment.sequence;
+    return segment.span.batch * chunks_per_row() + segment.span.first / kChunk + segment.sequence;
   }
   [[nodiscard]] constexpr std::int64_t most_chunks() const {
     return rows() * chunks_per_row() + sequences.count;
@@ -66,42 +71,65 @@ struct Segments {
  private:
   [[nodiscard]] constexpr int rows() const { return sequences.packed() ? 1 : sequences.count; }
   [[nodiscard]] constexpr std::int64_t chunks_per_row() const {
-    return sequences.tokens / kChunk + splits_per_row + 1;
+    return sequences.tokens / kChunk + 1;
   }
   [[nodiscard]] constexpr int position(int split) const {
     return (split % splits_per_row + 1) * segment_tokens;
+  }
+  [[nodiscard]] static constexpr int chunk_start(const Span& whole, int token) {
+    return token - (token - whole.first) % kChunk;
   }
 
   [[nodiscard]] constexpr int sequence_across(int split) const {
     const int token = position(split);
     const int sequence = sequences.find(split / splits_per_row, token);
     const Span whole = sequences[sequence];
-    const bool inside = whole.first < token && token < whole.first + whole.length;
-    return inside && whole.length > segment_tokens ? sequence : -1;
+    const bool inside = whole.first + kChunk <= token && token < whole.first + whole.length;
+    return inside && whole.length > longest_unsplit ? sequence : -1;
   }
 
   [[nodiscard]] constexpr Segment starting_at(int sequence, int token) const {
     const Span whole = sequences[sequence];
-    const int left = whole.first + whole.length - token;
-    const int length = whole.length > segment_tokens
-                           ? std::min(left, segment_tokens - token % segment_tokens)
-                           : left;
+    const int end = whole.first + whole.length;
+    const int next = (token + kChunk - 1) / segment_tokens;  // among the row's splits
+    const std::int64_t next_position = std::int64_t{next + 1} * segment_tokens;
+    const bool is_last = whole.length <= longest_unsplit || next_position >= end;
+    const int stop = is_last ? end : chunk_start(whole, static_cast<int>(next_position));
+    const int split = whole.batch * splits_per_row + next;
     return {.sequence = sequence,
-            .span = {whole.batch, token, length},
-            .from_split = token == whole.first
-                              ? -1
-                              : whole.batch * splits_per_row + token / segment_tokens - 1,
-            .ends_sequence = length == left};
+            .span = {whole.batch, token, stop - token},
+            .from_split = token == whole.first ? -1 : split - 1,
+            .to_split = is_last ? -1 : split};
   }
 };
 
-/// The state that each segment starts from.
+/// What the tile scheduler of a varlen call (schedule.cu) takes, and the table that it writes.
+struct Schedule {
+  Segments segments;
+  Slots slots;
+  Problem problem;
+  Plan plan;
+  int short_tokens;    ///< sequences of up to this length are not listed
+  int first_segments;  ///< room in the table
+  /// The segment after each split, the first segments, and the segment before each split.
+  Segment* table;
+};
+
+/// Follows a kernel that it does not depend on.
+void launch_schedule(const Schedule& schedule, GpuCall& call);
+
+/// The segments of a call, and the state that each starts from.
 struct SegmentStates {
   Segments segments;
+  const Segment* table = nullptr;  ///< of a Schedule; without one, `segments` are run as they are
+  int count;
   States initial;
   /// Z of the segment before each split, and after the scan the state there. Column j of M is
   /// stored as column j - `transition_columns`.
   States at_splits;
+  /// In place, a last segment may overwrite its slot before the first has read it. So the summary
+  /// pass copies a split sequence's initial state here, under its first split.
+  States initial_copies;
   int transition_columns = 0;
   int heads;
   int key_dim;
@@ -109,27 +137,17 @@ struct SegmentStates {
 
   SegmentStates(const Segments& all, const TensorView& k, const TensorView& v, const States& first)
       : segments(all),
+        count(all.count()),
         initial(first),
         heads(static_cast<int>(v.shape[2])),
         key_dim(static_cast<int>(k.shape[3])),
         value_dim(static_cast<int>(v.shape[3])) {}
 
-  [[nodiscard]] std::int64_t summary_floats() const {
-    return matrix_floats() * segments.splits() * heads;
+  constexpr Segment operator[](int index) const {
+    return table != nullptr ? table[index] : segments[index];
   }
-  void place_summaries(float* workspace) {
-    at_splits = {{workspace + transition_columns * key_dim, 1, key_dim},
-                 {heads * matrix_floats(), matrix_floats()}};
-  }
-
-  [[nodiscard]] constexpr StateMatrix start_of(const Segment& segment, int head) const {
-    return segment.from_split < 0 ? initial(segment.sequence, head)
-                                  : at_splits(segment.from_split, head);
-  }
-
- private:
-  [[nodiscard]] std::int64_t matrix_floats() const {
-    return std::int64_t{transition_columns + value_dim} * key_dim;
+  [[nodiscard]] constexpr Segment before(int split) const {
+    return table != nullptr ? table[count + split] : segments.before(split);
   }
 };
 

@@ -25,9 +25,14 @@ struct KeyGradients {
   Matrix q, k, p;
 };
 
+/// One sequence's share of the gradients of a head's A_log and dt_bias.
+struct HeadGradients {
+  double a_log = 0, dt_bias = 0;
+};
+
 /// Takes `d_state` from after token `t` of the span to before it, where the state was `state`.
 void step_back(const CombaBackwardArgs& args, const Span& span, int t, std::int64_t head,
-               const Matrix& state, Matrix& d_state, KeyGradients& d_keys) {
+               const Matrix& state, Matrix& d_state, KeyGradients& d_keys, HeadGradients& d_head) {
   const auto own = [&](const auto& tensor) { return at(tensor, span.batch, span.first + t, head); };
   const Token token(args, span.batch, span.first + t, head);
   const Vector e = token.residual(state);
@@ -55,14 +60,16 @@ void step_back(const CombaBackwardArgs& args, const Span& span, int t, std::int6
     add_scaled(d_state[i], -token.read_decay * token.p[i], d_v);
   }
   store_row(own(args.d_v), d_v);
-  store(own(args.d_beta), dot(d_u, e));
-  store(own(args.d_g), d_g);
+  store(own(args.d_beta), dot(d_u, e) * token.gates.beta_slope);
+  store(own(args.d_g), d_g * token.gates.log_gate_slope);
+  d_head.a_log += d_g == 0 ? 0 : d_g * token.gates.log_gate;
+  d_head.dt_bias += d_g * token.gates.log_gate_slope;
 }
 
 /// Keeps 2 sqrt(T) states: a checkpoint for each interval of sqrt(T) tokens, and all of one
 /// interval.
 void backward_head(const CombaBackwardArgs& args, const Span& span, int sequence, std::int64_t head,
-                   KeyGradients& d_keys) {
+                   KeyGradients& d_keys, HeadGradients& d_head) {
   const int interval = static_cast<int>(std::sqrt(span.length)) + 1;
   // Sets `states` to those before every `step`th token of [first, end).
   const auto recompute = [&](Matrix state, int first, int end, int step,
@@ -84,7 +91,7 @@ void backward_head(const CombaBackwardArgs& args, const Span& span, int sequence
     const int first = (end - 1) / interval * interval;
     recompute(checkpoints[first / interval], first, end, 1, states);
     for (int t = end - 1; t >= first; --t) {
-      step_back(args, span, t, head, states[t - first], d_state, d_keys);
+      step_back(args, span, t, head, states[t - first], d_state, d_keys, d_head);
     }
     end = first;
   }
@@ -100,12 +107,12 @@ void through_l2norm(Vector x, std::span<float> gradient) {
 }
 
 void backward_key_head(const CombaBackwardArgs& args, const Span& span, int sequence,
-                       std::int64_t key_head) {
+                       std::int64_t key_head, HeadGradients* d_heads) {
   const Matrix zeros(span.length, args.q.shape[3]);
   KeyGradients d_keys{zeros, zeros, zeros};
   const std::int64_t group = args.v.shape[2] / args.q.shape[2];
   for (std::int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-    backward_head(args, span, sequence, head, d_keys);
+    backward_head(args, span, sequence, head, d_keys, d_heads[head]);
   }
 
   for (int t = 0; t < span.length; ++t) {
@@ -135,17 +142,29 @@ MutableTensorView as_rows(MutableTensorView gates) {
 
 void backward_on_cpu(const CombaBackwardArgs& args) {
   const Sequences sequences(args.v, args.cu_seqlens);
-  if (args.cu_seqlens) {
-    for (const MutableTensorView& gradient :
-         {args.d_q, args.d_k, args.d_v, args.d_p.value_or(args.d_k), as_rows(args.d_beta),
-          as_rows(args.d_g)}) {
-      zero_tokens(gradient, 0, sequences.bounds[sequences.count]);
-    }
+  for (const MutableTensorView& gradient :
+       {args.d_q, args.d_k, args.d_v, args.d_p.value_or(args.d_k), as_rows(args.d_beta),
+        as_rows(args.d_g)}) {
+    zero_padding(gradient, sequences);
   }
+  const std::int64_t heads = args.v.shape[2];
+  std::vector<HeadGradients> d_heads(sequences.count * heads);
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (int sequence = 0; sequence < sequences.count; ++sequence) {
     for (std::int64_t key_head = 0; key_head < args.q.shape[2]; ++key_head) {
-      backward_key_head(args, sequences[sequence], sequence, key_head);
+      backward_key_head(args, sequences[sequence], sequence, key_head,
+                        d_heads.data() + sequence * heads);
+    }
+  }
+  for (std::int64_t head = 0; args.d_a_log && head < heads; ++head) {
+    HeadGradients sum;
+    for (int sequence = 0; sequence < sequences.count; ++sequence) {
+      sum.a_log += d_heads[sequence * heads + head].a_log;
+      sum.dt_bias += d_heads[sequence * heads + head].dt_bias;
+    }
+    store(at(*args.d_a_log, head), static_cast<float>(sum.a_log));
+    if (args.d_dt_bias) {
+      store(at(*args.d_dt_bias, head), static_cast<float>(sum.dt_bias));
     }
   }
 }

@@ -1,3 +1,4 @@
+#include "comba/checkpoints.h"
 #include "comba/cpu/token.h"
 #include "comba/dispatch.h"
 #include "common/sequences.h"
@@ -7,9 +8,12 @@
 namespace longwave::comba {
 namespace {
 
-/// `slot` is the sequence's index in the initial and final states.
-void run_head(const CombaArgs& args, const Span& span, std::int64_t slot, std::int64_t head) {
-  Matrix state = load_state(args, args.initial_state, slot, head);
+void run_head(const Forward& args, int sequence, const Span& span, std::int64_t head) {
+  const Slots slots = args.slots();
+  const Checkpoints checkpoints(args.checkpoints);
+  int checkpoint = checkpoints.first_after(span.first);
+  Matrix state = load_state(args, slots.is_read(sequence) ? args.initial_state : std::nullopt,
+                            slots[sequence], head);
   for (int t = span.first; t < span.first + span.length; ++t) {
     const Token token(args, span.batch, t, head);
     token.advance(state);
@@ -20,39 +24,36 @@ void run_head(const CombaArgs& args, const Span& span, std::int64_t slot, std::i
       add_scaled(o, *args.scale * token.q[i], state[i]);
     }
     store_row(at(args.o, span.batch, t, head), o);
-  }
-  store_state(args.final_state, slot, head, state);
-}
 
-void run_sequences(const CombaArgs& args, const std::optional<TensorView>& state_indices) {
-  const Sequences sequences(args.v, args.cu_seqlens);
-  const Indices slots(state_indices);
-#pragma omp parallel for collapse(2) schedule(dynamic)
-  for (int sequence = 0; sequence < sequences.count; ++sequence) {
-    for (std::int64_t head = 0; head < args.v.shape[2]; ++head) {
-      if (const std::int64_t slot = state_indices ? slots[sequence] : sequence; slot >= 0) {
-        run_head(args, sequences[sequence], slot, head);
+    for (; checkpoints.end(checkpoint) == t + 1; ++checkpoint) {
+      store_state(args.final_state, checkpoints.slots[checkpoint], head, state);
+    }
+    if (args.write_indices) {
+      if (const auto slot = Indices(at(*args.write_indices, span.batch))[t]; slot >= 0) {
+        store_state(args.final_state, slot, head, state);
       }
     }
+  }
+  if (!args.write_indices) {
+    store_state(args.final_state, slots[sequence], head, state);
   }
 }
 
 }  // namespace
 
-void run_on_cpu(const CombaArgs& args) {
-  if (args.cu_seqlens) {
-    zero_tokens(args.o, 0, Indices(args.cu_seqlens)[args.cu_seqlens->shape[0] - 1]);
-  }
-  run_sequences(args, std::nullopt);
-}
-
-void step_on_cpu(const CombaStepArgs& args) {
-  for (std::int64_t b = 0; args.state_indices && b < args.o.shape[0]; ++b) {
-    if (Indices(args.state_indices)[b] < 0) {
-      zero_tokens(args.o, b, 0);
+void forward_on_cpu(const Forward& args) {
+  const Sequences sequences(args.v, args.cu_seqlens);
+  const Slots slots = args.slots();
+  zero_padding(args.o, sequences, slots);
+#pragma omp parallel for collapse(2) schedule(dynamic)
+  for (int sequence = 0; sequence < sequences.count; ++sequence) {
+    for (std::int64_t head = 0; head < args.v.shape[2]; ++head) {
+      const Span span = sequences[sequence];
+      if (slots[sequence] >= 0 && (span.length > 0 || !args.in_place)) {
+        run_head(args, sequence, span, head);
+      }
     }
   }
-  run_sequences(as_call(args), args.state_indices);
 }
 
 }  // namespace longwave::comba

@@ -1,6 +1,7 @@
 // One step of the recurrence, as both passes of the CPU back end take it.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -19,9 +20,34 @@ inline Vector vector_of(const TensorView& row) {
 
 inline float l2norm_factor(const Vector& x) { return 1 / std::sqrt(dot(x, x) + kL2NormEpsilon); }
 
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+/// A token's gates, and their derivatives by the numbers that the call holds.
+struct ActivatedGates {
+  float log_gate, beta;
+  float log_gate_slope = 1, beta_slope = 1;
+
+  template <class Args>
+  ActivatedGates(const Args& args, int b, int t, std::int64_t head)
+      : log_gate(load(at(args.g, b, t, head))), beta(load(at(args.beta, b, t, head))) {
+    const CombaRawGates& raw = args.raw_gates;
+    if (raw.a_log) {
+      const float rate = std::exp(load(at(*raw.a_log, head)));
+      const float x = log_gate + (raw.dt_bias ? load(at(*raw.dt_bias, head)) : 0);
+      log_gate = -rate * (std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))));
+      log_gate_slope = -rate * sigmoid(x);
+    }
+    if (raw.beta_max) {
+      beta_slope = *raw.beta_max * sigmoid(beta) * sigmoid(-beta);
+      beta = *raw.beta_max * sigmoid(beta);
+    }
+  }
+};
+
 /// One token of one value head, after l2norm.
 struct Token {
   Vector q, k, p, v;
+  ActivatedGates gates;
   float beta;
   float decay;
   float read_decay;  ///< of the state that p reads
@@ -29,8 +55,9 @@ struct Token {
   template <class Args>
   Token(const Args& args, int b, int t, std::int64_t head)
       : v(vector_of(at(args.v, b, t, head))),
-        beta(load(at(args.beta, b, t, head))),
-        decay(std::exp(load(at(args.g, b, t, head)))),
+        gates(args, b, t, head),
+        beta(gates.beta),
+        decay(std::exp(gates.log_gate)),
         read_decay(args.read == CombaRead::kAfterDecay ? decay : 1) {
     const std::int64_t key_head = head / (args.v.shape[2] / args.q.shape[2]);
     q = vector_of(at(args.q, b, t, key_head));

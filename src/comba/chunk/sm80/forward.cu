@@ -4,8 +4,8 @@
 
 namespace longwave::comba {
 
-void launch_chunk(Sm80 /*arch*/, const CombaArgs& args, GpuCall& call) {
-  launch_forward<sm80::Launcher>(args, call);
+void launch_chunk(Sm80 /*arch*/, const Forward& args, int short_tokens, GpuCall& call) {
+  launch_forward<sm80::Launcher>(args, short_tokens, call);
 }
 
 }  // namespace longwave::comba

@@ -57,16 +57,15 @@ class Mainloop {
 
   __device__ __forceinline__ void run() {
     load_state<Pass>(state_, params_, work_, first_column_);
-#pragma unroll 1
-    for (; step_ < work_.chunks(); ++step_) {
+    run_segment<Pass>(state_, params_, work_, first_column_, [&](unsigned step) {
+      step_ = step;
       position_ = 0;
       if constexpr (Pass::kReverse) {
         step_back();
       } else {
         step_forward();
       }
-    }
-    store_state<Pass>(state_, params_, work_, first_column_);
+    });
   }
 
  private:

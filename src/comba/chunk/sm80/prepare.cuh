@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
   for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
     if (row == 0) {
       LaneGates gates;
-      gates.load<T>(params.g, params.beta, work.tokens(chunk), work.head);
+      gates.load<T>(params.g, params.beta, work.tokens(chunk), work.head,
+                    Pass::kForward ? &params.activation : nullptr);
       gates.store(shared.gates, params.before_decay);
     }
     Accumulator pk[kChunkFrags] = {};

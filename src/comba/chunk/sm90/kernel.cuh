@@ -107,7 +107,8 @@ __device__ void sum_gates(const ChunkParams& params, SharedStorage<C>& shared, c
 #pragma unroll 1
   for (unsigned chunk = first_chunk; chunk < work.chunks(); chunk += kGateWarps) {
     LaneGates gates;
-    gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head);
+    gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head,
+                              C::Pass::kForward ? &params.activation : nullptr);
     shared.pipe_k.producer_acquire(chunk);
     gates.store(shared.gates[shared.pipe_k.stage(chunk)], params.before_decay);
     shared.pipe_k.producer_commit(chunk);
@@ -285,7 +286,7 @@ __device__ __forceinline__ void state_mainloop(const typename C::Params& params,
   load_state<Pass>(state, params, work, first_column);
   const typename Pass::StateSink sink(params, work, first_column);
   [[maybe_unused]] unsigned normed = 0;
-  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+  run_segment<Pass>(state, params, work, first_column, [&](unsigned chunk) {
     if constexpr (C::kNormsInStateGroups) {
 #pragma unroll 1
       for (; params.l2norm && normed < min(chunk + 2, work.chunks()); ++normed) {
@@ -296,8 +297,7 @@ __device__ __forceinline__ void state_mainloop(const typename C::Params& params,
                   [&](const auto& rounded, int first_key) {
                     sink.store(rounded, work.chunk_at(chunk), first_key);
                   });
-  }
-  store_state<Pass>(state, params, work, first_column);
+  });
 }
 
 template <class C>
@@ -331,6 +331,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     pdl_wait();
   }
   pdl_launch_dependents();
+  if (work.is_empty(C::kColumns) && blockIdx.x > 0) {
+    return;  // block 0 stays for the wait, so that this kernel's end implies the last one's
+  }
   prologue(shared, group, warp);
   if constexpr (!kWaitsLast) {
     pdl_wait();

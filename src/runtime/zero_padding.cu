@@ -1,4 +1,4 @@
-// Only the device knows how long the tail is, so a fixed grid strides over it, 16 bytes a thread.
+// Only the device knows where the padding is, so a fixed grid strides over it, 16 bytes a thread.
 
 #include <algorithm>
 #include <cstdint>
@@ -6,7 +6,8 @@
 #include "common/sequences.h"
 #include "common/strided.h"
 #include "common/views.h"
-#include "runtime/zero_tail.h"
+#include "device/sync.cuh"
+#include "runtime/zero_padding.h"
 
 namespace longwave {
 namespace {
@@ -17,6 +18,7 @@ constexpr int kVectorBytes = sizeof(uint4);
 
 struct ZeroParams {
   Sequences sequences;
+  Slots slots;
   std::byte* data;
   std::int64_t token_bytes;  ///< from one token to the next
   std::int64_t head_bytes;
@@ -24,17 +26,13 @@ struct ZeroParams {
   int row_bytes;
 };
 
-__global__ void __launch_bounds__(kThreads) zero_tail(const ZeroParams params) {
-  const Sequences& sequences = params.sequences;
-  const auto first =
-      std::clamp<std::int64_t>(sequences.bounds[sequences.count], 0, sequences.tokens);
+__device__ void zero_tokens(const ZeroParams& params, const Span& span) {
   const int vectors_per_row = ceil_div(params.row_bytes, kVectorBytes);
-  const std::int64_t vectors = (sequences.tokens - first) * params.heads * vectors_per_row;
-
+  const std::int64_t vectors = span.length * params.heads * vectors_per_row;
   for (std::int64_t vector = blockIdx.x * kThreads + threadIdx.x; vector < vectors;
        vector += gridDim.x * kThreads) {
     const std::int64_t index = vector / vectors_per_row;
-    std::byte* row = params.data + (first + index / params.heads) * params.token_bytes +
+    std::byte* row = params.data + (span.first + index / params.heads) * params.token_bytes +
                      index % params.heads * params.head_bytes;
     const int offset = static_cast<int>(vector % vectors_per_row) * kVectorBytes;
     if (offset + kVectorBytes <= params.row_bytes) {
@@ -47,18 +45,39 @@ __global__ void __launch_bounds__(kThreads) zero_tail(const ZeroParams params) {
   }
 }
 
+__global__ void __launch_bounds__(kThreads) zero_padding(const ZeroParams params) {
+  pdl_launch_dependents();
+  const Sequences& sequences = params.sequences;
+  const int candidates = params.slots.indices.data != nullptr ? sequences.count : 0;
+  const auto is_padding = [&](int sequence) {
+    return sequence < candidates && params.slots[sequence] < 0 && sequences[sequence].length > 0;
+  };
+  for (int first = 0; first < candidates; first += kThreads) {
+    if (__syncthreads_or(is_padding(first + static_cast<int>(threadIdx.x))) == 0) {
+      continue;
+    }
+    for (int sequence = first; sequence < first + kThreads; ++sequence) {
+      if (is_padding(sequence)) {
+        zero_tokens(params, sequences[sequence]);
+      }
+    }
+  }
+  zero_tokens(params, sequences.tail());
+}
+
 }  // namespace
 
-void launch_zero_tail(const MutableTensorView& target, const TensorView& cu_seqlens,
-                      GpuCall& call) {
+void launch_zero_padding(const MutableTensorView& target, const TensorView& cu_seqlens,
+                         GpuCall& call, const Slots& slots) {
   if (is_empty(target)) {
     return;
   }
   const auto bytes = static_cast<std::int64_t>(element_bytes(target.dtype));
   const int blocks = call.device().multiprocessors * kBlocksPerMultiprocessor;
   call.launch(
-      zero_tail, {.grid = dim3(blocks), .threads = kThreads},
+      zero_padding, {.grid = dim3(blocks), .threads = kThreads},
       ZeroParams{.sequences = {target, cu_seqlens},
+                 .slots = slots,
                  .data = static_cast<std::byte*>(target.data),
                  .token_bytes = target.strides[1] * bytes,
                  .head_bytes = target.strides[2] * bytes,

@@ -1,0 +1,93 @@
+// The tile scheduler of a varlen forward call. Only the device knows the lengths, so one block
+// decides whether splits pay, and lists the segments that the chunk kernel has to run: without
+// padding or short sequences, and roughly longest first. Their order does not change any result.
+#include "comba/chunk/segments.h"
+#include "device/sync.cuh"
+#include "runtime/gpu_call.h"
+
+namespace longwave::comba {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBuckets = 32;
+
+/// By the power of two in its chunks; 0 is for the longest.
+__device__ int bucket_of(int length) { return min(__clz(ceil_div(length, kChunk)), kBuckets - 1); }
+
+__global__ void __launch_bounds__(kThreads)
+    schedule_segments(const __grid_constant__ Schedule schedule) {
+  __shared__ int bucket_sizes[kBuckets], bucket_fills[kBuckets];
+  __shared__ Load load;
+  const int thread = static_cast<int>(threadIdx.x);
+  if (thread < kBuckets) {
+    bucket_sizes[thread] = bucket_fills[thread] = 0;
+    load = {};
+  }
+  __syncthreads();
+
+  Segments segments = schedule.segments;
+  const Sequences& sequences = segments.sequences;
+  const auto is_listed = [&](int sequence) {
+    const int length = sequences[sequence].length;
+    return schedule.slots[sequence] >= 0 && length > schedule.short_tokens;
+  };
+  for (int sequence = thread; sequence < sequences.count; sequence += kThreads) {
+    const int length = sequences[sequence].length;
+    if (is_listed(sequence)) {
+      atomicAdd(&bucket_sizes[bucket_of(length)], 1);
+      atomicAdd(&load.chunks, ceil_div(length, kChunk));
+      atomicMax(&load.most_chunks, ceil_div(length, kChunk));
+    }
+    if (length > 0) {
+      atomicAdd(&load.sequences, 1);
+    }
+  }
+  __syncthreads();
+
+  if (!TimeModel(schedule.problem).splits_pay(schedule.plan, load)) {
+    segments.longest_unsplit = kMaxTokens;
+  }
+  const auto resolved = [&](Segment segment) {
+    if (segment.sequence < 0 || !is_listed(segment.sequence)) {
+      return Segment{};
+    }
+    segment.slot = schedule.slots[segment.sequence];
+    segment.reads_slot = schedule.slots.is_read(segment.sequence);
+    return segment;
+  };
+  const auto listed_before = [&](int bucket) {
+    int count = 0;
+    for (int i = 0; i < bucket; ++i) {
+      count += bucket_sizes[i];
+    }
+    return count;
+  };
+  Segment* firsts = schedule.table + segments.splits();
+  for (int split = thread; split < segments.splits(); split += kThreads) {
+    schedule.table[split] = resolved(segments[split]);
+    firsts[schedule.first_segments + split] = resolved(segments.before(split));
+  }
+  for (int sequence = thread; sequence < sequences.count; sequence += kThreads) {
+    if (is_listed(sequence)) {
+      const int bucket = bucket_of(sequences[sequence].length);
+      // Only bad bounds, whose sequences overlap, can list more than there is room for.
+      if (const int place = listed_before(bucket) + atomicAdd(&bucket_fills[bucket], 1);
+          place < schedule.first_segments) {
+        firsts[place] = resolved(segments[segments.splits() + sequence]);
+      }
+    }
+  }
+  for (int place = listed_before(kBuckets) + thread; place < schedule.first_segments;
+       place += kThreads) {
+    firsts[place] = {};
+  }
+  pdl_wait();  // the kernel that zeroes the padding runs beside this one
+}
+
+}  // namespace
+
+void launch_schedule(const Schedule& schedule, GpuCall& call) {
+  call.launch(schedule_segments, {.grid = 1, .threads = kThreads, .pdl = true}, schedule);
+}
+
+}  // namespace longwave::comba
