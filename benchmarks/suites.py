@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from reference import inputs
 
-from benchmarks import based, comba, models, timing, video
+from benchmarks import based, comba, models, serving, timing, video
 from benchmarks.contenders import Cases, Contender
 from longwave.nn import BasedLinearAttention
 
@@ -29,6 +29,12 @@ COMBA_LENGTH = [
     *((1, length, 8, 128, 128) for length in (32768, 327680)),
 ]
 COMBA_STEP = [(64, 1, 32, 128, 128)]
+SERVE_DECODE = [(64, 1, "fp32"), (256, 1, "fp32"), (256, 1, "bf16"), (64, 4, "fp32")]  # B, T, pool
+SERVE_DECODE_SMALL = [(1, 1, "fp32"), (8, 1, "fp32")]
+SERVE_PREFILL = [[(1, 8192)], [(64, 128)], [(200, 1), (6, 300), (1, 2000), (1, 4000)]]
+SERVE_INVARIANT = [[(16, 2048)], [(1, 8192)]]
+SERVE_COMPAT_DECODE = [1, 32, 256]
+SERVE_COMPAT_PREFILL = [[(64, 128)], [(512, 16)], [(1, 8065), (127, 1)]]
 BASED = [
     *((1, length, 12, 16, 64) for length in (2048, 4096, 8192, 16384)),
     *((1, length, 12, 16, 128) for length in (4096, 8192)),
@@ -103,6 +109,50 @@ def comba_step(_peers: bool) -> Cases:
         yield str(shape), comba.step(inputs.comba(*shape, device="cuda"), state)
 
 
+def serve_decode(shapes: list[tuple[int, int, str]], _peers: bool) -> Cases:
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    for batch, tokens, pool in shapes:
+        yield f"{batch} x {tokens}, {pool} pool", [serving.decode(batch, tokens, dtypes[pool])]
+
+
+def serve_host(peers: bool) -> Cases:
+    for label, case in serve_decode(SERVE_DECODE_SMALL, peers):
+        yield label, [replace(x, clock=timing.time_on_host, least_bytes=0) for x in case]
+
+
+def describe(prompts: serving.Prompts) -> str:
+    return ", ".join(f"{count} x {length}" for count, length in prompts)
+
+
+def serve_prefill(_peers: bool) -> Cases:
+    for prompts in SERVE_PREFILL:
+        yield describe(prompts), [serving.prefill(prompts)]
+
+
+def serve_invariant(_peers: bool) -> Cases:
+    """A batch that fills the GPU, and one sequence, which does so only if it is split in time."""
+    for prompts in SERVE_INVARIANT:
+        default, invariant = serving.prefill(prompts), serving.prefill(prompts, invariant=True)
+        case = [replace(default, name="default"), replace(invariant, name="invariant")]
+        yield describe(prompts), case
+
+
+def serve_verify(_peers: bool) -> Cases:
+    """A state for each token of a draft, or one state and a replay of the accepted tokens."""
+    batch, draft = 64, 4
+    replays = [replace(serving.replay(batch, n, draft), name=f"replay {n}") for n in (1, 2, draft)]
+    yield f"{batch} x {draft}", [replace(serving.decode(batch, draft), name="each"), *replays]
+
+
+def serve_compat(peers: bool) -> Cases:
+    for order, v_first in {"K first": False, "V first": True}.items():
+        for batch in SERVE_COMPAT_DECODE:
+            yield f"decode {batch}, {order}", serving.compat_decode(batch, v_first, peers)
+        for prompts in SERVE_COMPAT_PREFILL:
+            label = f"prefill {describe(prompts)}, {order}"
+            yield label, serving.compat_prefill(prompts, v_first, peers)
+
+
 def based_forward(shapes: list[LinearShape], peers: bool) -> Cases:
     for shape in shapes:
         yield str(shape), based.forward(inputs.based(*shape, device="cuda"), peers)
@@ -164,6 +214,13 @@ SUITES: dict[str, Callable[[bool], Cases]] = {
     "comba-step": comba_step,
     "comba-length": partial(comba_slow, COMBA_LENGTH),
     "comba-train": comba_train,
+    "serve-decode": partial(serve_decode, SERVE_DECODE),
+    "serve-decode-small": partial(serve_decode, SERVE_DECODE_SMALL),
+    "serve-host": serve_host,
+    "serve-prefill": serve_prefill,
+    "serve-invariant": serve_invariant,
+    "serve-verify": serve_verify,
+    "serve-compat": serve_compat,
     "based": partial(based_forward, BASED),
     "based-batches": partial(based_forward, BASED_BATCHES),
     "based-train": partial(based_train, BASED),
