@@ -65,6 +65,29 @@ TEST_F(CombaTest, AStepUpdatesItsSlotInPlace) {
   EXPECT_THAT(pool, is_near({7, 8, 1, 4}));
 }
 
+TEST_F(CombaTest, APrefillAdvancesItsSlotUnlessItIsRefused) {
+  Ints slots{-1, 1}, bounds{0, 0, 2}, rows{1, 0};
+  Floats pool{7, 8, 0, 0};
+  const CombaPrefillArgs prefill{.q = args.q,
+                                 .k = args.k,
+                                 .v = args.v,
+                                 .p = args.p,
+                                 .beta = args.beta,
+                                 .g = args.g,
+                                 .o = args.o,
+                                 .scale = args.scale,
+                                 .state = view_of(pool, {2, 1, 2, 1}),
+                                 .state_indices = view_of(slots, {2}),
+                                 .cu_seqlens = view_of(bounds, {3})};
+  const TensorView checkpoints = view_of(rows, {1, 2});
+  EXPECT_THAT(refusal_after(prefill, [&](auto& a) { a.checkpoints = checkpoints; }),
+              testing::StartsWith("checkpoints[0]: expected an end"));
+  EXPECT_THAT(pool, is_near({7, 8, 0, 0}));
+  run(prefill);
+  EXPECT_THAT(o, is_near({2, 9}));
+  EXPECT_THAT(pool, is_near({7, 8, 1, 4}));
+}
+
 TEST_F(CombaTest, ScalesByTheInverseRootOfKByDefault) {
   args.scale.reset();
   run(args);

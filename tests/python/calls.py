@@ -25,6 +25,20 @@ def comba(x):
     return longwave.comba(x, x, x, x, **gates(x))[0]
 
 
+def raw_gates(x):
+    return {
+        "beta": x[..., 0],
+        "g": x[..., 1],
+        "A_log": x[0, 0, :, 2],
+        "dt_bias": x[0, 0, :, 3],
+        "beta_max": 2,
+    }
+
+
+def raw_comba(x):
+    return longwave.comba(x, x, x, x, **raw_gates(x))[0]
+
+
 def based(x):
     return longwave.parallel_based(x, x, x)
 
@@ -57,7 +71,7 @@ def frame_cache(cache, x):
     return cache.attend(x, x, x)
 
 
-NAMES = ["comba", "based", "video", "flat_cache", "delta_rule", "frame_cache"]
+NAMES = ["comba", "raw_comba", "based", "video", "flat_cache", "delta_rule", "frame_cache"]
 
 
 class Residual(torch.nn.Module):
@@ -82,8 +96,23 @@ def comba_step(x, state):
     return longwave.comba_step(x, x, x, None, **gates(x), state=state)
 
 
+def packed_rows(x):
+    """The index tensors that make each row of `x` a request."""
+    counts = torch.arange(len(x) + 1, device=x.device)
+    return {"state_indices": counts[:-1], "cu_seqlens": counts * x.shape[1]}
+
+
+def comba_prefill(x, state):
+    row = x.flatten(0, 1)[None]
+    return longwave.comba_prefill(row, row, row, None, **gates(row), state=state, **packed_rows(x))
+
+
 def based_step(x, state):
     return longwave.based_step(x, x, x, state=state)
 
 
-STATE_SHAPES = {comba_step: (1, 1, WIDTH, WIDTH), based_step: (1, 1, 153, WIDTH + 1)}
+STATE_SHAPES = {
+    comba_step: (1, 1, WIDTH, WIDTH),
+    comba_prefill: (1, 1, WIDTH, WIDTH),
+    based_step: (1, 1, 153, WIDTH + 1),
+}

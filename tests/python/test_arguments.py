@@ -12,7 +12,7 @@ from longwave import compat, distributed
 
 X = activations()
 CACHE, LAYER = calls.new_cache(X), longwave.nn.BasedLinearAttention(16, 16, 1, 1)
-COMBA_STATE, BASED_STATE = map(torch.zeros, calls.STATE_SHAPES.values())
+STEP_STATE, PREFILL_STATE, BASED_STATE = map(torch.zeros, calls.STATE_SHAPES.values())
 VALUES = {
     **dict.fromkeys(["q", "k", "v", "p", "k_new", "v_new"], X),
     **dict(
@@ -22,6 +22,7 @@ VALUES = {
     **{"frame_tokens": TOKENS, "end": TOKENS, "start": 0, "x": X[:, :, 0], "state": BASED_STATE},
 }
 OPTIONAL = {"initial_state", "cu_seqlens", "state_indices", "frame_bias"}
+SERVING = {"A_log", "dt_bias", "has_state", "checkpoints", "write_indices", "out"}
 CALLS = [
     *(getattr(longwave, name) for name in longwave.__all__),
     *(getattr(compat, name) for name in compat.__all__ if name != "patch"),
@@ -40,9 +41,13 @@ def test_what_is_no_tensor_is_named(call, autocast, capfd):
     parameters = inspect.signature(call).parameters
     good = {name: x for name, x in VALUES.items() if name in parameters}
     if call is longwave.comba_step:
-        good["state"] = COMBA_STATE
+        good["state"] = STEP_STATE
+    if call is longwave.comba_prefill:
+        good |= {"state": PREFILL_STATE, **calls.packed_rows(X)}
+    # compat ignores A_log and dt_bias unless a flag asks for them.
+    optional = OPTIONAL if call.__name__ in compat.__all__ else OPTIONAL | SERVING
     for name, parameter in parameters.items():
-        if torch.is_tensor(good.get(name)) or name in OPTIONAL:
+        if torch.is_tensor(good.get(name)) or name in optional:
             for bad in [1.0, [1], *([None] if parameter.annotation is torch.Tensor else [])]:
                 if bad is None and call is compat.chunk_gated_delta_rule and name in ("g", "beta"):
                     continue  # They have the defaults of the recurrent call.

@@ -1,4 +1,5 @@
 import pytest
+import serving_cases as serving
 import torch
 from comba_cases import assert_states_accurate, call, every_dtype, every_read, expect, states_for
 from operators import COMBA, mapped
@@ -87,6 +88,40 @@ def test_a_pool_with_padding(index_type, device):
     assert torch.equal(pool[1:5], states_for(args, 6)[1:5])
 
 
+@serving.every_order
+@serving.every_pool_type
+def test_a_state_without_indices(pool_type, v_first, device):
+    pool = {"pool_type": pool_type, "v_first": v_first, "spare": 0}
+    for is_packed, lengths in (False, [1, 1]), (False, [8, 8]), (True, [2, 0, 5]):
+        arguments = serving.batch(lengths, device, is_packed=is_packed, **pool)
+        del arguments["state_indices"]
+        serving.check(longwave.comba_step, arguments)
+
+
+@serving.every_order
+@serving.every_pool_type
+@pytest.mark.parametrize("sizes", [(2, 128, 128), (2, 20, 33)], ids=str)
+@pytest.mark.parametrize("is_packed", [False, True], ids=["dense", "packed"])
+def test_write_indices(is_packed, sizes, pool_type, v_first, device):
+    """The requests store every state, their own slot early, nothing, and nothing as padding."""
+    pool = {"pool_type": pool_type, "v_first": v_first, "spare": 5}
+    rows = [[0, 1, 8], [7, -1, 2], [-1, -1, -1], [3, -1, 4]]
+    lengths = [3, 3, 3, 3]
+    if is_packed:
+        lengths, rows = [3, 4, 1, 2], [[0, 1, 8, 7, -1, 2, -1, -1, 3, 4, -1]]
+    arguments = serving.batch(lengths, device, sizes, is_packed=is_packed, tail=1, **pool)
+    indices = {"state_indices": [8, 7, 6, -1], "write_indices": rows}
+    serving.check(longwave.comba_step, serving.with_indices(arguments, **indices))
+
+
+@every_dtype
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def test_one_token_written_to_another_slot(index_type, dtype, device):
+    arguments = serving.batch([1, 1, 1], device, is_packed=False, dtype=dtype)
+    arguments = serving.with_indices(arguments, index_type, write_indices=[[0], [3], [-1]])
+    serving.check(longwave.comba_step, arguments)
+
+
 def test_no_tokens_leave_the_state_alone(device):
     args = COMBA.sample(0, device=device)
     state = states_for(args)
@@ -106,7 +141,7 @@ def test_bad_indices_raise_on_the_cpu(indices):
 def test_a_state_or_indices_that_do_not_fit(device):
     args = COMBA.sample(1, device=device)
     state, indices = states_for(args), torch.arange(2, device=device)
-    for spoilt in (state[:1], state[:, :1], state.bfloat16()):
+    for spoilt in (state[:1], state[:, :1], state.double()):
         with pytest.raises(ValueError, match=r"^state: expected"):
             step(args, spoilt)
     for spoilt in (indices[:1], indices.float()):

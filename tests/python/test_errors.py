@@ -111,7 +111,10 @@ def test_a_frame_bias_that_does_not_fit(shape, dtype, device):
 def test_longwave_check_refuses_bad_values(device):
     """The variable is read once, so these calls need a process of their own."""
     script = f"""
-import longwave, pytest, torch
+import sys
+sys.path.append({str(Path(__file__).parent)!r})
+
+import longwave, pytest, serving_cases as serving, torch
 from reference import inputs
 
 comba = inputs.comba(1, 70, 2, 64, 64, device="{device}")
@@ -128,6 +131,13 @@ step = inputs.comba(2, 1, 1, 8, 8, device="{device}")._asdict()
 step["state"] = torch.zeros(3, 1, 8, 8, device="{device}")
 twice = torch.tensor([1, 1], device="{device}")
 pytest.raises(ValueError, longwave.comba_step, **step, state_indices=twice).match("state_indices")
+
+for case in serving.BAD_VALUES:
+    serving.check_bad_values(case, "{device}")
+raw = serving.batch([70, 3], "{device}", raw=True)
+serving.check(longwave.comba_prefill, serving.with_indices(raw, checkpoints=[[64, 0], [0, -1]]))
+serving.check(longwave.comba_step, serving.with_indices(raw, write_indices=[[-1] * 71 + [2, 1]]))
+serving.assert_refused(longwave.comba_prefill, raw | dict(A_log=None, dt_bias=None), "g")
 
 for name, index in ("frame_table", (1, 1)), ("cache_frames", 1):
     video = inputs.video([0, 2], 1, 8, 1, 64, device="{device}")

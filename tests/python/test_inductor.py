@@ -30,6 +30,14 @@ def comba(x):
     return call, [x, x, x, x, *calls.gates(x).values(), state]
 
 
+def raw_comba(x):
+    def call(x, beta, g, a_log, dt_bias):
+        gates = {"beta": beta, "g": g, "A_log": a_log, "dt_bias": dt_bias, "beta_max": 2}
+        return longwave.comba(x, x.detach(), x.detach(), None, **gates)[0]
+
+    return call, [x, *filter(torch.is_tensor, calls.raw_gates(x).values())]
+
+
 def based(x):
     return lambda *args: longwave.based(*args, output_final_state=True), [x, x, x]
 
@@ -56,7 +64,7 @@ def flat_cache(x):
     return call, [x, x, x, cache, cache]
 
 
-@pytest.mark.parametrize("make", [comba, based, video, frame_cache, flat_cache])
+@pytest.mark.parametrize("make", [comba, raw_comba, based, video, frame_cache, flat_cache])
 def test_both_passes(make, device):
     call, args = make(activations(device))
 
@@ -72,15 +80,33 @@ def test_both_passes(make, device):
 @torch.no_grad()
 def test_steps_write_their_states(device):
     x = activations(device)
-    gates = calls.gates(x)
+    gates, indices = calls.gates(x), calls.packed_rows(x)
 
-    def call(comba_state, based_state):
-        o = longwave.comba_step(x, x, x, None, **gates, state=comba_state)
-        return o, calls.based_step(x, based_state)
+    def call(step_state, prefill_state, based_state):
+        o = longwave.comba_step(x, x, x, None, **gates, state=step_state)
+        prompt = longwave.comba_prefill(x, x, x, None, **gates, state=prefill_state, **indices)
+        return o, prompt, calls.based_step(x, based_state)
 
     def results(function):
         states = [torch.ones(shape, device=device) for shape in calls.STATE_SHAPES.values()]
         return *function(*states), *function(*states), *states
+
+    assert_close(results(torch.compile(call, fullgraph=True)), results(call), rtol=0, atol=0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("serve", [longwave.comba_step, longwave.comba_prefill])
+def test_a_transposed_pool_and_out_are_written(serve, device):
+    x = activations(device)
+    options = calls.raw_gates(x) | calls.packed_rows(x)
+
+    def call(pool, out):
+        return serve(x, x, x, None, **options, state=pool.mT, out=out)
+
+    def results(function):
+        pool = torch.ones(calls.STATE_SHAPES[calls.comba_step], device=device).triu()
+        out = torch.zeros_like(x)
+        return function(pool, out), pool, out
 
     assert_close(results(torch.compile(call, fullgraph=True)), results(call), rtol=0, atol=0)
 

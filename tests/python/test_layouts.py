@@ -1,9 +1,12 @@
 """Strides, alignment and size must not change a result."""
 
 import pytest
+import serving_cases as serving
 import torch
 from operators import BASED, COMBA, VIDEO, every_operator, mapped, tensors
 from reference import inputs
+
+import longwave
 
 
 def blank(x, *shape):
@@ -42,6 +45,19 @@ def batch_inside(x):
 )
 def test_views(operator, layout, device):
     operator.check(mapped(operator.sample(70, device=device), layout))
+
+
+@serving.every_call
+@pytest.mark.parametrize(
+    "layout", [fused, odd_rows, every_other_element, misaligned, head_major, batch_inside]
+)
+def test_views_of_a_pool_and_its_indices(call, layout, device):
+    arguments = serving.batch([3, 130, 1], device, raw=True, tail=2, spare=3)
+    if call is longwave.comba_step:
+        indices = {"write_indices": [[0, -1, 5] + [-1] * 129 + [1, 2, -1, -1]]}
+    else:
+        indices = {"has_state": [False, True, False], "checkpoints": [[67, 1], [131, 0], [0, -1]]}
+    serving.check(call, serving.each_tensor(serving.with_indices(arguments, **indices), layout))
 
 
 @every_operator

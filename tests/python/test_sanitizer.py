@@ -7,7 +7,9 @@ import based_cases
 import comba_cases
 import pytest
 import reference
+import serving_cases as serving
 import test_comba_gradients as comba_gradients
+import test_comba_raw_gates as raw_gates
 import test_video_gradients as video_gradients
 import torch
 from operators import BASED, COMBA, VIDEO, mapped
@@ -96,6 +98,83 @@ def test_comba_step_with_padding_and_a_bad_index(shape):
     o = longwave.comba_step(**named, state=pool.cuda(), state_indices=indices.cuda()).cpu()
     assert_accurate(o[:1], want, COMBA.limits[o.dtype])
     assert not o[1:].any()
+
+
+def check_garbage_and_then_a_call(call, arguments, garbage):
+    """The pool lies between two guard slots, which no index may reach."""
+    guarded = arguments["state"].cuda()
+    for name, values in garbage:
+        spoilt = serving.on("cuda", serving.with_indices(arguments, torch.int64, **{name: values}))
+        call(**spoilt | {"state": guarded[1:-1]})
+    serving.assert_same_bits(guarded.cpu()[[0, -1]], arguments["state"][[0, -1]])
+    serving.check(call, serving.on("cuda", arguments))
+
+
+POOLS = {
+    "V-first bf16": ((1, 128, 128), {"v_first": True, "pool_type": torch.bfloat16}),
+    "K-first fp32": ((1, 64, 72), {"dtype": torch.float16}),
+    "wide keys": ((1, 200, 40), {"v_first": True}),
+    "odd sizes": ((2, 20, 33), {"pool_type": torch.float16}),
+    "fp32 tokens": ((1, 20, 33), {"dtype": torch.float32, "v_first": True}),
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_comba_step_with_garbage_indices(pool):
+    sizes, options = POOLS[pool]
+    single = serving.batch([1] * 3, "cpu", sizes, is_packed=False, raw=True, **options)
+    garbage = [("state_indices", [3, -2, 2**40]), ("state_indices", [1, 1, -(2**62)])]
+    check_garbage_and_then_a_call(longwave.comba_step, single, garbage)
+
+    drafts = serving.batch([3, 0, 2], "cpu", sizes, raw=True, tail=1, spare=4, **options)
+    indices = {"state_indices": [4, 3, 2], "write_indices": [[0, -1, 4, 1, 2, -1]]}
+    garbage = [
+        ("state_indices", [5, -2, 2**32]),
+        ("write_indices", [[5, -2, 2**40, 2**32 + 5, -(2**62), 5]]),
+        ("cu_seqlens", [-4, 2**40, 2, -1]),
+        ("cu_seqlens", [6, 0, 7, 0]),
+    ]
+    drafts = serving.with_indices(drafts, **indices)
+    check_garbage_and_then_a_call(longwave.comba_step, drafts, garbage)
+
+
+@pytest.mark.parametrize(
+    ("pool", "lengths"),
+    [
+        *((pool, [3, 0, 140]) for pool in POOLS),
+        ("K-first fp32", [3, 0, 4200]),
+        ("odd sizes", [3, 0, 140] + [1, 0] * 33),
+    ],
+    ids=[*POOLS, "split", "many requests"],
+)
+def test_comba_prefill_with_garbage_indices(pool, lengths):
+    (sizes, options), count, end = POOLS[pool], len(lengths), sum(lengths)
+    arguments = serving.batch(lengths, "cpu", sizes, raw=True, tail=5, spare=4, **options)
+    indices = {
+        "state_indices": list(range(2, count + 2)),
+        "has_state": [i > 0 for i in range(count)],
+        "checkpoints": [[67, 0], [131, 1], [0, -1]],
+    }
+    past = count + 2
+    garbage = [
+        ("state_indices", ([-2, 2**40, past] * count)[:count]),
+        ("state_indices", [1] * count),
+        ("checkpoints", [[67, past], [131, 2**32 + past], [131, -2]]),
+        ("checkpoints", [[2**40, 0], [-64, 1], [5, 0], [end + 64, 1], [0, -1], [67, 0]]),
+        ("cu_seqlens", ([-4, 2**40, 7, -1] * count)[: count + 1]),
+        ("cu_seqlens", ([0, end] * count)[: count + 1]),
+    ]
+    arguments = serving.with_indices(arguments, **indices)
+    check_garbage_and_then_a_call(longwave.comba_prefill, arguments, garbage)
+
+
+@comba_cases.every_dtype
+def test_comba_backward_with_raw_gates_and_then_with_garbage_bounds(dtype):
+    arguments = serving.tokens(1, 150, (1, 60, 35), raw=True, values_per_key=3, dtype=dtype)
+    arguments["cu_seqlens"] = torch.tensor([0, 3, 3, 141])
+    got = raw_gates.ours(arguments, "cuda")
+    raw_gates.ours(arguments | {"cu_seqlens": torch.tensor([-4, 2**40, 7, -1])}, "cuda")
+    raw_gates.assert_all_accurate(got, raw_gates.exact_terms(arguments))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A GPU call only enqueues work on the current stream."""
 
 import pytest
+import serving_cases as serving
 import torch
 from operators import VIDEO, every_operator, mapped, tensors
 from reference import inputs
@@ -53,3 +54,20 @@ def test_two_streams_do_not_disturb_each_other(operator):
             together.append((stream, both_passes(work[stream])))
     torch.cuda.synchronize()
     assert all(torch.equal(o, alone[stream]) for stream, o in together)
+
+
+@serving.every_call
+def test_two_streams_advance_their_own_pools(call):
+    def advance(arguments):
+        return [call(**arguments) for _ in range(3)], arguments["state"]
+
+    def batches():
+        return [serving.batch([length] + [1] * 70, "cuda", raw=True) for length in (300, 2500)]
+
+    alone, work, together = [advance(arguments) for arguments in batches()], batches(), []
+    torch.cuda.synchronize()
+    for arguments in work:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            together.append(advance(arguments))
+    torch.cuda.synchronize()
+    serving.assert_same_bits(together, alone)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from operators import COMBA, VIDEO, every_operator, mapped, tensors
 
+RAW_GATES = [torch.zeros(2), torch.ones(2), 2.0]
+
 
 @every_operator
 def test_scale(operator, device):
@@ -58,10 +60,19 @@ def test_a_backward_pass_reaches_every_input(operator, device):
         ("comba", COMBA, [1.0, True, True, torch.ones(2, 2, 64, 64), True, None]),
         ("comba", COMBA, [None, False, False, None, True, None, True]),
         ("comba_step", COMBA, [None, False, False, torch.ones(3, 2, 64, 64), torch.tensor([2, 0])]),
+        ("comba", COMBA, [None, False, False, None, False, None, False, *RAW_GATES, True]),
         ("causal_video_cache_attention", VIDEO, [None, False, None]),
         ("causal_video_cache_attention", VIDEO, [1.0, True, None]),
     ],
-    ids=["comba", "comba with states", "comba V-first", "comba_step", "video", "video with lse"],
+    ids=[
+        "comba",
+        "comba with states",
+        "comba V-first",
+        "comba_step",
+        "comba with raw gates",
+        "video",
+        "video with lse",
+    ],
 )
 def test_the_schema_and_the_fake_kernel_tell_the_truth(name, operator, options, device):
     # opcheck would take a NaN in an unused slot for an input that changed.
@@ -69,6 +80,22 @@ def test_the_schema_and_the_fake_kernel_tell_the_truth(name, operator, options, 
     options = [x.to(device) if torch.is_tensor(x) else x for x in options]
     registered = getattr(torch.ops.longwave, name).default
     checks = ("test_schema", "test_faketensor")
+    verdicts = torch.library.opcheck(registered, (*args, *options), test_utils=checks)
+    assert verdicts == dict.fromkeys(checks, "SUCCESS")
+
+
+@pytest.mark.parametrize("has_out", [False, True], ids=["", "out"])
+def test_the_schema_and_the_fake_kernel_of_a_prefill_tell_the_truth(has_out, device):
+    args = mapped(COMBA.sample(70, device=device), lambda x: x[:1])
+    pool = [torch.ones(3, 2, 64, 64), torch.tensor([2, 0])]
+    batch = [torch.tensor([0, 65, 70]), torch.tensor([True, False]), torch.tensor([[64, 1]])]
+    out = torch.zeros_like(args.v) if has_out else None
+    options = [None, False, False, *pool, *RAW_GATES, *batch, False, out]
+    options = [x.to(device) if torch.is_tensor(x) else x for x in options]
+    registered, checks = (
+        torch.ops.longwave.comba_prefill.default,
+        ("test_schema", "test_faketensor"),
+    )
     verdicts = torch.library.opcheck(registered, (*args, *options), test_utils=checks)
     assert verdicts == dict.fromkeys(checks, "SUCCESS")
 
