@@ -22,31 +22,26 @@ def call_forward_only(name: str, operator: Callable[..., Any], *args: Any) -> An
 
 
 def call_in_place(
-    name: str,
-    operator: Callable[..., Any],
-    args: tuple[Any, ...],
-    written: Sequence[int],
-    differentiated: bool,
+    name: str, operator: Callable[..., Any], args: tuple[Any, ...], written: Sequence[int]
 ) -> Any:
-    """`call_forward_only` for an operator that writes the arguments at the positions `written`.
+    """A differentiated call of an operator that writes the arguments at the positions `written`.
 
-    Their versions rise, so that autograd refuses a saved value that is stale. A backward pass
-    through their new values raises.
+    A backward pass through its result or their new values raises.
     """
-    sources = []
-    if differentiated:
-        sources = [_base(x) if i in written else x for i, x in enumerate(args)]
-        result = _ForwardOnly.apply(name, lambda *_: operator(*args), *sources)  # type: ignore[no-untyped-call, unused-ignore]
-    else:
-        result = operator(*args)
+    sources = [_base(x) if i in written else x for i, x in enumerate(args)]
+    result = _ForwardOnly.apply(name, lambda *_: operator(*args), *sources)  # type: ignore[no-untyped-call, unused-ignore]
     for i in written:
-        if (x := args[i]) is None:
-            continue
-        if differentiated or x.requires_grad:
-            _replace_history(name, _base(x), sources)
-        else:
-            torch._C._increment_version((x,))
+        if args[i] is not None:
+            _replace_history(name, sources[i], sources)
     return result
+
+
+def mark_written(name: str, x: Tensor) -> None:
+    """After any other call that writes `x`, so that autograd refuses a stale saved value."""
+    if x.requires_grad:
+        _replace_history(name, _base(x), [])
+    else:
+        torch._C._increment_version((x,))
 
 
 def _base(x: Any) -> Any:

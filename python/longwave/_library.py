@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch._C import (  # type: ignore[attr-defined, unused-ignore]
     _any_requires_grad,
     _are_functorch_transforms_active,
@@ -27,7 +27,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from longwave._arguments import require_tensors, require_tensors_or_none
-from longwave._autograd import call_forward_only, call_in_place, refuse_transforms
+from longwave._autograd import call_forward_only, call_in_place, mark_written, refuse_transforms
 
 Function = Callable[..., Any]
 
@@ -100,20 +100,30 @@ def _autograd_kernel(
         with _AutoDispatchBelowAutograd():
             return dispatch(*args)
 
-    def kernel(*args: Any) -> Any:
-        differentiated = torch.is_grad_enabled() and _any_requires_grad(*args)
-        if differentiated or forward_ad._current_level >= 0:
-            refuse_transforms(name, args)
-        if not differentiated and not written:
-            with _AutoDispatchBelowAutograd():
-                return dispatch(*args)
+    def differentiate(*args: Any) -> Any:
+        refuse_transforms(name, args)
         # The dispatcher omits trailing arguments that have their default values.
         args += defaults[len(args) :]
         if written:
-            return call_in_place(name, run, args, written, differentiated)
+            return call_in_place(name, run, args, written)
         if formula is None:
             return call_forward_only(name, run, *args)
         return formula.apply(*args)  # type: ignore[no-untyped-call, unused-ignore]
+
+    def kernel(*args: Any) -> Any:
+        if is_grad_enabled() and _any_requires_grad(*args):
+            return differentiate(*args)
+        if forward_ad._current_level >= 0:
+            refuse_transforms(name, args)
+        if is_inference_mode_enabled():  # which is below autograd already
+            result = dispatch(*args)
+        else:
+            with _AutoDispatchBelowAutograd():
+                result = dispatch(*args)
+        for i in written:
+            if i < len(args) and args[i] is not None:
+                mark_written(name, args[i])
+        return result
 
     return kernel
 

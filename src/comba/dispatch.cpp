@@ -13,9 +13,11 @@ namespace {
 
 bool suits_tensor_cores(const TensorView& v) { return v.dtype != DType::kFloat32 && !is_empty(v); }
 
-/// A few tokens for each state, as far as the host can tell.
+/// A few tokens for each state, as far as the host can tell. A prefill's many sequences may be the
+/// padding around one prompt.
 bool is_decoding(const Forward& args, const Sequences& sequences) {
-  const int most = sequences.packed() ? std::max(sequences.count, kShortTokens) : kShortTokens;
+  const int most =
+      sequences.packed() && !args.in_place ? std::max(sequences.count, kShortTokens) : kShortTokens;
   return args.initial_state && !args.invariant && sequences.tokens <= most;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 #include "common/strided.h"
 #include "device/numeric.cuh"
@@ -24,8 +25,14 @@ struct GateTensor {
     return load_element(values.index(i, j, k));
   }
   [[nodiscard]] __device__ std::uint32_t load_element(std::int64_t index) const {
-    return is_float ? __ldg(static_cast<const std::uint32_t*>(values.data) + index)
-                    : __ldg(static_cast<const std::uint16_t*>(values.data) + index);
+    return is_float ? static_cast<const std::uint32_t*>(values.data)[index]
+                    : static_cast<const std::uint16_t*>(values.data)[index];
+  }
+
+  /// Brings an element as far as L2.
+  __device__ void prefetch(int i, int j, int k) const {
+    const std::int64_t offset = values.index(i, j, k) * (is_float ? 4 : 2);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(values.data) + offset));
   }
 
   [[nodiscard]] __device__ float convert(std::uint32_t bits, bool is_half) const {
@@ -56,13 +63,16 @@ struct MutableGateTensor {
   }
 };
 
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+__device__ inline float fast_exp(float x) { return fast_exp2(x * std::numbers::log2e_v<float>); }
+
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
 
 /// Keeps its relative precision for a very negative x, which is where a head remembers longest.
 __device__ inline float softplus(float x) {
-  const float e = __expf(-fabsf(x));
+  const float e = fast_exp(-fabsf(x));
   const float series = e * fmaf(e, fmaf(e, fmaf(e, -0.25F, 1 / 3.0F), -0.5F), 1);
-  return __fadd_rn(fmaxf(x, 0), e < 0x1p-5F ? series : __logf(1 + e));
+  return __fadd_rn(fmaxf(x, 0),
+                   e < 0x1p-5F ? series : __fmul_rn(fast_log2(1 + e), std::numbers::ln2_v<float>));
 }
 
 /// CombaRawGates in a kernel.
@@ -85,7 +95,7 @@ struct GateActivation {
     return {a_log.exists() ? a_log.load(head) : 0, dt_bias.exists() ? dt_bias.load(head) : 0};
   }
   [[nodiscard]] __device__ float rate(const Head& head, bool is_half) const {
-    return __expf(a_log.convert(head.a_log, is_half));
+    return fast_exp(a_log.convert(head.a_log, is_half));
   }
   [[nodiscard]] __device__ float biased(float g, const Head& head, bool is_half) const {
     return g + dt_bias.convert(head.dt_bias, is_half);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "common/strided.h"
 
@@ -25,6 +26,7 @@ struct Problem {
   int value_dim;
   int multiprocessors;
   bool may_split = true;
+  bool may_overlap = false;
 };
 
 /// What a varlen batch turns out to hold.
@@ -34,12 +36,15 @@ struct Load {
   int most_chunks;  ///< of one of them
 };
 
-/// Frags are narrow, with 64 value columns, or wide, with 128. A wide one reads the keys and
+/// Blocks are narrow, with 64 value columns, or wide, with 128. A wide one reads the keys and
 /// does the WY transform once for twice the columns; narrow ones are faster, and fill a GPU sooner.
 struct Plan {
   bool wide_summaries;
   bool wide;
   std::int64_t segment_chunks;
+  /// There are two segments, and the output of the first is computed beside its summary. So that
+  /// both segments end together, the first is the longer.
+  bool overlapped = false;
 };
 
 /// A model of the time, in tenths of a microsecond, fitted to an H100.
@@ -56,11 +61,25 @@ class TimeModel {
     if (segments == 1) {
       return waves(outputs) * output_time;
     }
+    if (plan.overlapped) {
+      const std::int64_t rest = kStart + (problem_.chunks - chunks) * chunk_time(plan.wide);
+      return std::max(output_time, summary_time + rest);
+    }
     const std::int64_t summaries =
         blocks(problem_.value_dim, plan.wide_summaries) +
         (segments - 2) * blocks(problem_.key_dim + problem_.value_dim, plan.wide_summaries);
     return waves(summaries) * summary_time + waves(segments * outputs) * output_time +
            (segments - 2) * (kScanStep * problem_.key_dim / 128);
+  }
+
+  /// The overlapped plan, if the blocks of both passes fit the GPU together.
+  [[nodiscard]] constexpr std::optional<Plan> overlapped_plan(bool wide) const {
+    const std::int64_t first =
+        (problem_.chunks * chunk_time(wide) + kStart) * 4 / (5 * chunk_time(wide));
+    if (waves(2 * blocks(problem_.value_dim, wide)) > 1 || first >= problem_.chunks) {
+      return std::nullopt;
+    }
+    return Plan{wide, wide, first, true};
   }
 
   /// Splits shorten only the longest sequence. That pays unless the rest of the batch keeps the
@@ -102,6 +121,10 @@ constexpr Plan make_plan(const Problem& problem, bool wide) {
         best = plan;
       }
     }
+  }
+  if (problem.may_split && problem.may_overlap) {
+    const Plan plan = model.overlapped_plan(wide).value_or(best);
+    best = model.time(plan) < model.time(best) ? plan : best;
   }
   return best;
 }

@@ -29,6 +29,7 @@ struct StateMatrix {
 struct States {
   StateMatrix first;
   std::int64_t byte_strides[2] = {};
+  unsigned dense_bytes = 0;  ///< of a matrix, if each is one run of aligned 16-byte vectors
 
   /// Of a tensor (N, HV, K, V).
   static States of(const std::optional<TensorView>& view) {
@@ -39,8 +40,15 @@ struct States {
     const auto bytes = static_cast<std::int64_t>(element_bytes(view->dtype));
     const bool has_key_pairs = s[2] == 1 && (view->shape[2] | s[0] | s[1] | s[3]) % 2 == 0 &&
                                reinterpret_cast<std::uintptr_t>(view->data) % (2 * bytes) == 0;
+    const std::int64_t size = view->shape[2] * view->shape[3] * bytes;
+    const bool is_dense =
+        (s[2] == 1 && s[3] == view->shape[2]) || (s[3] == 1 && s[2] == view->shape[3]);
+    const bool is_aligned =
+        (reinterpret_cast<std::intptr_t>(view->data) | size | s[0] * bytes | s[1] * bytes) % 16 ==
+        0;
     return {{const_cast<void*>(view->data), s[2], s[3], view->dtype, has_key_pairs},
-            {s[0] * bytes, s[1] * bytes}};
+            {s[0] * bytes, s[1] * bytes},
+            is_dense && is_aligned ? static_cast<unsigned>(size) : 0};
   }
 
   /// None for a negative index.

@@ -31,7 +31,7 @@ struct Channels {
   explicit Channels(const BasicTensorView<Void>& view) : rows(view), stride(view.strides[3]) {}
 
   template <class T>
-  [[nodiscard]] __device__ auto* at(const TokenIndex& index, int channel = 0) const {
+  __device__ auto* at(const TokenIndex& index, int channel = 0) const {
     return rows.template at<T>(index.batch, index.token, index.head) + channel * stride;
   }
   [[nodiscard]] __device__ std::int64_t token_stride() const { return rows.strides[1]; }

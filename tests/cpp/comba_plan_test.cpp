@@ -72,6 +72,22 @@ TEST(CombaSegments, ChainThroughPackedSequences) {
   }
 }
 
+TEST(CombaPlan, OverlapsOnlyTwoSegmentsThatFitTheGpuTogether) {
+  int overlapped = 0;
+  for (int heads = 1; heads < 140; ++heads) {
+    for (const int chunks : {1, 2, 5, 16, 128, 1000}) {
+      const Plan plan = make_plan({heads, chunks, 128, 128, 132, true, true});
+      if (plan.overlapped) {
+        ++overlapped;
+        ASSERT_EQ(ceil_div(chunks, plan.segment_chunks), 2);
+        ASSERT_LE(2 * heads * (plan.wide ? 1 : 2), 132);
+      }
+      ASSERT_FALSE(make_plan({heads, chunks, 128, 128, 132, false, true}).overlapped);
+    }
+  }
+  EXPECT_GT(overlapped, 0);
+}
+
 TEST(CombaSegments, StayInsideTheTensorWhateverTheBounds) {
   std::mt19937 random(5);  // NOLINT(*-seed, cert-*)
   for (int trial = 0; trial < 2000; ++trial) {

@@ -91,7 +91,7 @@ struct WorkTile {
   }
 
   template <class Element, class Tensor>
-  [[nodiscard]] __device__ auto* rows(const Tensor& tensor, int chunk) const {
+  __device__ auto* rows(const Tensor& tensor, int chunk) const {
     return tensor.template at<Element>(span.batch, first_token(chunk), head);
   }
 

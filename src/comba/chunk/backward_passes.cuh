@@ -33,9 +33,6 @@ struct BackwardPassTraits : PassTraits {
   };
 
   static constexpr bool kForward = false;
-  /// The two multiprocessors of a cluster share an instruction cache, which cannot hold the
-  /// mainloops of both passes.
-  static constexpr unsigned kClusterSize = 2;
 
   struct StateSink : ChunkStateWriter {
     __device__ StateSink(const Params& params, const WorkItem& work, int column)

@@ -31,11 +31,20 @@ inline States allocate_at_splits(const SegmentStates& states, int extra_columns,
                                .strides = {states.heads * matrix, matrix, 1, keys}});
 }
 
+/// Their dense axis is that of the pool, so that copying is coalesced.
+inline States allocate_initial_copies(const SegmentStates& states, GpuCall& call) {
+  States copies = allocate_at_splits(states, 0, call);
+  if (states.initial.first.key_stride != 1) {
+    copies.first = {.data = copies.first.data, .key_stride = states.value_dim, .column_stride = 1};
+  }
+  return copies;
+}
+
 /// Queues the tile scheduler, and makes `states` follow its table.
 inline void schedule_varlen(SegmentStates& states, const Forward& args, const Problem& problem,
                             const Plan& plan, int short_tokens, GpuCall& call) {
   const Segments& segments = states.segments;
-  Schedule schedule{.segments = segments,
+  Schedule schedule{.states = states,
                     .slots = args.slots(),
                     .problem = problem,
                     .plan = plan,
@@ -69,9 +78,10 @@ void launch_forward(const Forward& given, int short_tokens, GpuCall& call) {
     const bool needs_scan = segments.splits_per_row > 1;
     SegmentStates states(segments, given.k, given.v, States::of(given.initial_state));
     states.transition_columns = needs_scan ? KeyDim : 0;
+    states.overlapped = plan.overlapped;
     states.at_splits = allocate_at_splits(states, states.transition_columns, call);
     if (given.in_place) {
-      states.initial_copies = allocate_at_splits(states, 0, call);
+      states.initial_copies = allocate_initial_copies(states, call);
     }
     if (sequences.packed()) {
       schedule_varlen(states, given, problem, plan, short_tokens, call);

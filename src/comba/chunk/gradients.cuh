@@ -130,7 +130,7 @@ class ChunkGradient {
     }
   }
 
-  [[nodiscard]] __device__ const auto& keys_of(int role) const {
+  __device__ const auto& keys_of(int role) const {
     return shared_.keys[role == kDp && !params_.has_p ? kDk : role];
   }
 
@@ -216,13 +216,25 @@ class ChunkGradient {
           shared_.gates.beta[thread_] * fused_norm(shared_.squared_norms[kDk][thread_]);
     }
     if constexpr (kIsFloat16<T> && !IsDk) {
-      const RowValues top = lane_magnitudes(scores_);
-      shared_.largest_scores[role_ == kDp][first_row_ / kFrag] =
-          warp_max(fmaxf(top.x[0], top.x[1])) * (role_ == kDp ? 1 : fabsf(params_.scale));
+      shared_.largest_scores[role_ == kDp][first_row_ / kFrag] = bound_on_scores();
     }
     cp_async_wait<0>();
     fence_proxy_async(Arch{});
     sync_block();
+  }
+
+  /// The factor on a token's row of F or H, but for its norm.
+  [[nodiscard]] __device__ float row_factor(int token) const {
+    return role_ == kDp ? -split_beta<T>(shared_.gates.beta[token]).deferred : params_.scale;
+  }
+
+  /// On the warp's rows of F or H.
+  [[nodiscard]] __device__ float bound_on_scores() const {
+    const RowValues top = lane_magnitudes(scores_);
+    const float rows = fmaxf(top.x[0] * fabsf(row_factor(first_row_ + row_of(0))),
+                             top.x[1] * fabsf(row_factor(first_row_ + row_of(2))));
+    const float2 beta = reinterpret_cast<const float2*>(shared_.gates.beta)[lane_index()];
+    return warp_max(rows) * warp_max(fmaxf(fabsf(beta.x), fabsf(beta.y)));
   }
 
   /// Forms F or H, and adds F K or H K.
@@ -235,12 +247,11 @@ class ChunkGradient {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int token = first_row_ + row_of(2 * row);
-      const BetaSplit step = split_beta<T>(gates.beta[token]);
-      gains.x[row] = (is_dp ? -step.deferred : params_.scale) * norms.x[row] * scores_scale(is_dp);
+      gains.x[row] = row_factor(token) * norms.x[row] * scores_scale(is_dp);
       if (is_dp && first_key_ == 0 && token < tokens_.length && row_of(0) / 2 == column_of(0) / 2) {
         const float product = row_of(0) % 2 == 0 ? diagonal[6 * row] : diagonal[6 * row + 1];
         params_.d_beta.store<T>(tokens_.batch, tokens_.first + token, head_,
-                                __fdividef(product, step.applied));
+                                __fdividef(product, split_beta<T>(gates.beta[token]).applied));
       }
     }
     Fragment weights[kChunkFrags];

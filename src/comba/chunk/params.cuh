@@ -156,7 +156,6 @@ struct PassTraits {
   static constexpr bool kSummary = false;  ///< finds what segments do to a state (segments.h)
   static constexpr bool kReverse = false;  ///< goes from the last chunk to the first
   static constexpr PdlWait kPdlWait = PdlWait::kAfterPrologue;
-  static constexpr unsigned kClusterSize = 1;
 
   /// Inverts I + M B, in the place of I + B M. That solves for Y = U / beta, and beta joins A and
   /// the state update. In fp16, a T that included a small beta would be subnormal.

@@ -103,21 +103,6 @@ struct Segments {
   }
 };
 
-/// What the tile scheduler of a varlen call (schedule.cu) takes, and the table that it writes.
-struct Schedule {
-  Segments segments;
-  Slots slots;
-  Problem problem;
-  Plan plan;
-  int short_tokens;    ///< sequences of up to this length are not listed
-  int first_segments;  ///< room in the table
-  /// The segment after each split, the first segments, and the segment before each split.
-  Segment* table;
-};
-
-/// Follows a kernel that it does not depend on.
-void launch_schedule(const Schedule& schedule, GpuCall& call);
-
 /// The segments of a call, and the state that each starts from.
 struct SegmentStates {
   Segments segments;
@@ -127,10 +112,11 @@ struct SegmentStates {
   /// Z of the segment before each split, and after the scan the state there. Column j of M is
   /// stored as column j - `transition_columns`.
   States at_splits;
-  /// In place, a last segment may overwrite its slot before the first has read it. So the summary
-  /// pass copies a split sequence's initial state here, under its first split.
+  /// In place, a last segment may overwrite its slot before the first has read it. So the tile
+  /// scheduler copies a split sequence's initial state here, under its first split.
   States initial_copies;
   int transition_columns = 0;
+  bool overlapped = false;  ///< of the Plan
   int heads;
   int key_dim;
   int value_dim;
@@ -143,13 +129,35 @@ struct SegmentStates {
         key_dim(static_cast<int>(k.shape[3])),
         value_dim(static_cast<int>(v.shape[3])) {}
 
+  /// In the grid's order. The first segments lead it where they need not wait for the summaries.
   constexpr Segment operator[](int index) const {
+    if (overlapped) {
+      index = (index + segments.splits()) % count;
+    }
     return table != nullptr ? table[index] : segments[index];
+  }
+  [[nodiscard]] constexpr bool runs_beside_summaries(const Segment& segment) const {
+    return overlapped && segment.sequence >= 0 && segment.from_split < 0;
   }
   [[nodiscard]] constexpr Segment before(int split) const {
     return table != nullptr ? table[count + split] : segments.before(split);
   }
 };
+
+/// What the tile scheduler of a varlen call (schedule.cu) takes, and the table that it writes.
+struct Schedule {
+  SegmentStates states;
+  Slots slots;
+  Problem problem;
+  Plan plan;
+  int short_tokens;    ///< sequences of up to this length are not listed
+  int first_segments;  ///< room in the table
+  /// The segment after each split, the first segments, and the segment before each split.
+  Segment* table;
+};
+
+/// Follows a kernel that it does not depend on.
+void launch_schedule(const Schedule& schedule, GpuCall& call);
 
 /// Turns each split's Z into M S + Z, where S is the state at the split before, if that is in the
 /// sequence.

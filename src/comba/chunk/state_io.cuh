@@ -8,19 +8,31 @@
 namespace longwave::comba {
 
 /// Calls `visit(registers, address)` for each `Width` adjacent keys of the warp's state that exist.
+///
+/// Shared memory leaves L1 few lines for loads in flight, so accesses to one line follow each
+/// other: those 8 keys apart if the keys are dense, and else those 8 columns apart.
 template <class Element, int Width, int Frags, class Visit>
 __device__ void for_each_vector(Accumulator (&state)[Frags], const SegmentStates& states,
                                 int first_column, const StateMatrix& matrix, Visit visit) {
+  constexpr int kPartner = Width > 1 ? 4 : 2;
   const std::int64_t step = kFrag * (Width > 1 ? 1 : matrix.key_stride);
+  const std::int64_t to_partner = kFrag / 2 * (Width > 1 ? 1 : matrix.column_stride);
+  const auto keys_from = [&](int e) {
+    return first_column + row_of(e) < states.value_dim ? states.key_dim - column_of(e) : 0;
+  };
 #pragma unroll
   for (int e = 0; e < 8; e += Width) {
-    const int column = first_column + row_of(e);
-    const int keys = column < states.value_dim ? states.key_dim - column_of(e) : 0;
-    Element* address = matrix.at<Element>(column_of(e), column);
+    if ((e & kPartner) != 0) {
+      continue;
+    }
+    Element* address = matrix.at<Element>(column_of(e), first_column + row_of(e));
 #pragma unroll
     for (int i = 0; i < Frags; ++i, address += step) {
-      if (kFrag * i < keys) {
+      if (kFrag * i < keys_from(e)) {
         visit(&state[i].x[e], address);
+      }
+      if (kFrag * i < keys_from(e + kPartner)) {
+        visit(&state[i].x[e + kPartner], address + to_partner);
       }
     }
   }
@@ -98,8 +110,9 @@ __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& param
   const StateMatrix initial = states.initial(segment.reads_slot ? segment.slot : -1, work.head);
   if constexpr (!Pass::kForward) {
     load_matrix<false>(state, states, first_column, initial);
-  } else if (const StateMatrix copy = states.initial_copies(segment.to_split, work.head);
-             !Pass::kSummary) {
+  } else if constexpr (!Pass::kSummary) {
+    const StateMatrix copy =
+        states.initial_copies(segment.reads_slot ? segment.to_split : -1, work.head);
     load_matrix<true>(state, states, first_column,
                       segment.from_split >= 0 ? states.at_splits(segment.from_split, work.head)
                       : copy.data != nullptr  ? copy
@@ -111,7 +124,6 @@ __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& param
     }
   } else if (segment.from_split < 0) {
     load_matrix<true>(state, states, first_column, initial);
-    store_matrix<false>(state, states, first_column, copy);
   }
 }
 
@@ -124,7 +136,19 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
   const Segment& segment = work.segment;
   const int last_slot = segment.to_split < 0 ? segment.slot : -1;
   int row = kOutput ? params.checkpoints.first_after(segment.span.first) : 0;
+  // A turn stores what the last one left. In this order, the long code of the stores does not lie
+  // between the mainloops of the roles, which would then conflict in the instruction cache.
+  int slot = -1;
+  bool ended = false;
+#pragma unroll 1
   for (unsigned chunk = 0;; ++row) {
+    store_matrix<kOutput>(state, params.states, first_column,
+                          Pass::kSummary
+                              ? params.states.at_splits(ended ? segment.to_split : -1, work.head)
+                              : params.final(slot, work.head));
+    if (ended) {
+      return;
+    }
     // Broadcasts, so that the compiler knows the mainloop's bounds to be warp-uniform.
     int checkpoint = -1;
     if (kOutput && params.checkpoints.count > 0) {
@@ -137,14 +161,8 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
          ++chunk) {
       step(chunk);
     }
-    const int slot =
-        checkpoint < 0 ? last_slot : params.slots.checked(params.checkpoints.slots[row]);
-    store_matrix<kOutput>(state, params.states, first_column,
-                          Pass::kSummary ? params.states.at_splits(segment.to_split, work.head)
-                                         : params.final(slot, work.head));
-    if (checkpoint < 0) {
-      return;
-    }
+    ended = checkpoint < 0;
+    slot = ended ? last_slot : params.slots.checked(params.checkpoints.slots[row]);
   }
 }
 

@@ -11,6 +11,9 @@
 namespace longwave::comba {
 namespace {
 
+/// Of an fp32 state, in the blocks that a multiprocessor holds at once.
+constexpr std::int64_t kResidentElements = std::int64_t{5} * kRecurrentThreads * 32;
+
 Access access_of(const Forward& args, int max_tokens) {
   const auto all_states = [&](auto holds) {
     return (!args.initial_state || holds(*args.initial_state)) &&
@@ -41,22 +44,15 @@ Access access_of(const Forward& args, int max_tokens) {
                                         : Access::kScalars;
 }
 
-template <class Layout>
+template <class Layout, bool OneToken>
 void launch_as(RecurrentParams params, int heads, int sequences, bool pdl, GpuCall& call) {
   constexpr int kMaxGridDepth = 65535;
-  const int lanes = ceil_div(params.value_dim, Layout::kWarpColumns) * kWarpThreads;
-  const int threads = std::min(lanes, kRecurrentThreads);
-  auto kernel = comba_recurrent<Layout, false>;
-  if constexpr (Layout::kAccess != Access::kScalars) {
-    if (params.sequences.tokens == 1 && !params.sequences.packed() &&
-        params.write_indices.data == nullptr) {
-      kernel = comba_recurrent<Layout, true>;
-    }
-  }
+  constexpr int kBlockColumns = kRecurrentThreads / Layout::kKeyLanes * Layout::kColumns;
   for (; params.first_sequence < sequences; params.first_sequence += kMaxGridDepth) {
-    const dim3 grid(ceil_div(lanes, threads), heads,
+    const dim3 grid(ceil_div(params.value_dim, kBlockColumns), heads,
                     std::min(sequences - params.first_sequence, kMaxGridDepth));
-    call.launch(kernel, {.grid = grid, .threads = threads, .pdl = pdl}, params);
+    call.launch(comba_recurrent<Layout, OneToken>,
+                {.grid = grid, .threads = kRecurrentThreads, .pdl = pdl}, params);
   }
 }
 
@@ -93,20 +89,27 @@ void launch(const Forward& args, int max_tokens, bool beside_chunk, GpuCall& cal
   const int heads = static_cast<int>(args.v.shape[2]);
   const int sequences = params.sequences.count + (args.cu_seqlens && !beside_chunk ? 1 : 0);
   const Access access = access_of(args, max_tokens);
+  const bool one_token = params.sequences.tokens == 1 && !args.cu_seqlens && !args.write_indices;
+  // A lane takes 128 bytes of the state. In fp32, twice that is faster once the grid has several
+  // waves.
+  const bool fills_gpu = std::int64_t{sequences} * heads * params.key_dim * params.value_dim >
+                         call.device().multiprocessors * kResidentElements;
   with_float_type(params.final.first.dtype, [&]<class Stored> {
     with_padded_width(params.key_dim, [&]<int KeyDim> {
-      const auto launch_with = [&]<Access TheAccess, int Columns> {
-        launch_as<LaneLayout<Stored, TheAccess, KeyDim / 8, Columns>>(params, heads, sequences,
-                                                                      beside_chunk, call);
+      const auto run = [&]<Access TheAccess, bool OneToken, int Columns = 16 / sizeof(Stored)> {
+        launch_as<LaneLayout<Stored, TheAccess, KeyDim / 8, Columns>, OneToken>(
+            params, heads, sequences, beside_chunk, call);
       };
-      // 128 bytes of the state a lane.
-      constexpr int kColumns = 16 / sizeof(Stored);
-      if (access == Access::kKeyVectors) {
-        launch_with.template operator()<Access::kKeyVectors, kColumns>();
+      if (access == Access::kScalars) {
+        run.template operator()<Access::kScalars, false, 2>();
       } else if (access == Access::kColumnVectors) {
-        launch_with.template operator()<Access::kColumnVectors, kColumns>();
+        one_token ? run.template operator()<Access::kColumnVectors, true>()
+                  : run.template operator()<Access::kColumnVectors, false>();
+      } else if (one_token && fills_gpu) {
+        run.template operator()<Access::kKeyVectors, true, 8>();
       } else {
-        launch_with.template operator()<Access::kScalars, 2>();
+        one_token ? run.template operator()<Access::kKeyVectors, true>()
+                  : run.template operator()<Access::kKeyVectors, false>();
       }
     });
   });

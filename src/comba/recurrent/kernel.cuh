@@ -10,8 +10,8 @@
 //
 // Roles      Value columns are independent. A warp keeps a few columns of one head in registers,
 //            with all their keys (lane_tile.cuh). The grid is (columns, heads, sequences).
-// Shared     None.
-// Barriers   None.
+// Shared     None, but for states whose columns are dense: 16 KB, to transpose them.
+// Barriers   Only around that transposition.
 #pragma once
 
 #include <cstdint>
@@ -23,8 +23,6 @@
 #include "device/sync.cuh"
 
 namespace longwave::comba {
-
-inline constexpr int kRecurrentThreads = 128;
 
 struct RecurrentParams {
   Channels<const void> q, k, v, p;
@@ -94,7 +92,7 @@ struct Token {
     }
     const GateActivation& activation = params.activation;
     beta = activation.step(params.beta.convert(loaded.beta, is_half));
-    decay = __expf(activation.log_gate(params.g.convert(loaded.g, is_half), head, is_half));
+    decay = fast_exp(activation.log_gate(params.g.convert(loaded.g, is_half), head, is_half));
   }
 };
 
@@ -161,15 +159,15 @@ __device__ void store_output(const RecurrentParams& params, const TokenIndex& at
 template <class Layout, bool OneToken>
 __device__ void run_sequence(const RecurrentParams& params, int sequence, int head) {
   const bool is_tail = !OneToken && sequence == params.sequences.count;
-  const int slot = is_tail ? -1 : params.slots[sequence];
-  const bool reads_slot = OneToken || (!is_tail && params.slots.is_read(sequence));
-  const GateActivation::Head head_gates = params.activation.load(head);
   const Span span = OneToken  ? Span{sequence, 0, 1}
                     : is_tail ? params.sequences.tail()
                               : params.sequences[sequence];
   if (!OneToken && (span.length > params.max_tokens || (span.length == 0 && params.in_place))) {
     return;
   }
+  const int slot = is_tail ? -1 : params.slots[sequence];
+  const bool reads_slot = OneToken || (!is_tail && params.slots.is_read(sequence));
+  const GateActivation::Head head_gates = params.activation.load(head);
   const int key_head = head / params.heads_per_key;
   const int first_column = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x) /
                            Layout::kKeyLanes * Layout::kColumns;
@@ -191,7 +189,8 @@ __device__ void run_sequence(const RecurrentParams& params, int sequence, int he
       }
     }
     if (t == 0) {
-      state.load(params.initial(reads_slot ? slot : -1, head));
+      state.load(params.initial(reads_slot ? slot : -1, head),
+                 params.in_place && (OneToken || params.write_indices.data == nullptr));
     }
     if (span.length > 0) {
       const float o = advance(params, Token<Layout>(params, loaded, head_gates), state);
@@ -208,8 +207,13 @@ __device__ void run_sequence(const RecurrentParams& params, int sequence, int he
   } while (++t < span.length);
 }
 
+/// The most blocks a multiprocessor whose registers hold the kernel without spills.
 template <class Layout, bool OneToken>
-__global__ void __launch_bounds__(kRecurrentThreads, OneToken || Layout::kColumns < 8 ? 4 : 3)
+inline constexpr int kMinBlocks =
+    OneToken || (Layout::kColumns < 8 && Layout::kAccess != Access::kColumnVectors) ? 4 : 3;
+
+template <class Layout, bool OneToken>
+__global__ void __launch_bounds__(kRecurrentThreads, kMinBlocks<Layout, OneToken>)
     comba_recurrent(const __grid_constant__ RecurrentParams params) {
   run_sequence<Layout, OneToken>(params, params.first_sequence + static_cast<int>(blockIdx.z),
                                  static_cast<int>(blockIdx.y));

@@ -68,9 +68,9 @@ __device__ inline void bulk_load(Object& to, const void* from, MBarrier& barrier
                            sizeof(Object), &barrier.state);
 }
 
-template <class Object>
-__device__ inline void bulk_prefetch(const Object& object) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(&object), "n"(sizeof(Object)));
+/// Both arguments are multiples of 16.
+__device__ inline void bulk_prefetch(const void* data, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
 }
 
 template <class Object>

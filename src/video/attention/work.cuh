@@ -24,7 +24,7 @@ struct BasicTokens {
         outer_stride(view.rank == kMaxRank && view.shape[0] > 1 ? view.strides[0] : 0) {}
 
   template <class T>
-  [[nodiscard]] __device__ auto* at(const TileOrigin& origin) const {
+  __device__ auto* at(const TileOrigin& origin) const {
     return inner.template at<T>(origin.batch, origin.token, origin.head) +
            origin.outer * outer_stride;
   }

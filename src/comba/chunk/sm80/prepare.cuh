@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     if (row == 0) {
       LaneGates gates;
       gates.load<T>(params.g, params.beta, work.tokens(chunk), work.head,
-                    Pass::kForward ? &params.activation : nullptr);
+                    head_activation<T, Pass>(params.activation, work.head));
       gates.store(shared.gates, params.before_decay);
     }
     Accumulator pk[kChunkFrags] = {};

@@ -104,11 +104,12 @@ __device__ void load_values_and_store_output(const typename C::Params& params,
 template <class C>
 __device__ void sum_gates(const ChunkParams& params, SharedStorage<C>& shared, const WorkItem& work,
                           int first_chunk) {
+  const LaneActivation activation =
+      head_activation<typename C::T, typename C::Pass>(params.activation, work.head);
 #pragma unroll 1
   for (unsigned chunk = first_chunk; chunk < work.chunks(); chunk += kGateWarps) {
     LaneGates gates;
-    gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head,
-                              C::Pass::kForward ? &params.activation : nullptr);
+    gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head, activation);
     shared.pipe_k.producer_acquire(chunk);
     gates.store(shared.gates[shared.pipe_k.stage(chunk)], params.before_decay);
     shared.pipe_k.producer_commit(chunk);
@@ -139,7 +140,7 @@ __device__ void load_prepared(SharedStorage<C>& shared, const WorkItem& work) {
     const unsigned stage = shared.pipe_wy.stage(chunk);
     MBarrier& full = shared.pipe_wy.full(chunk);
     const PreparedWy& prepared = work.prepared[work.chunk_at(chunk)];
-    bulk_prefetch(prepared);
+    bulk_prefetch(&prepared, sizeof(prepared));
     shared.pipe_wy.producer_acquire(chunk);
     arrive_and_expect_tx(full, sizeof(shared.wy[0]) + sizeof(StateFactors));
     bulk_load(shared.factors[stage], &prepared.factors, full);
@@ -209,7 +210,7 @@ __device__ WyRows wait_for_rows(const ChunkParams& params, SharedStorage<C>& sha
         return RowValues::load(shared.norms[stage][i] + first_token);
       };
       shared.pipe_norms.consumer_wait(chunk);
-      norms = {C::kQueries ? load(2) : norms.q, load(0), load(1)};
+      norms = {C::kQueries ? load(1) : norms.q, load(0), load(params.has_p ? 1 + C::kQueries : 0)};
     }
   }
   return {gates, norms};
@@ -254,9 +255,38 @@ __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
   }
 }
 
+/// Blocks of short sequences mostly wait for their first loads. So one that is about to end brings
+/// those of the block a wave later as far as L2: its initial state, first keys and first gates.
+template <class C>
+__device__ void prefetch_next_wave(const typename C::Params& params, SharedStorage<C>& shared,
+                                   int warp) {
+  const SegmentStates& states = params.states;
+  const unsigned block = blockIdx.x + params.multiprocessors;
+  if (states.table == nullptr || states.overlapped || block >= gridDim.x ||
+      block % params.slices != 0) {
+    return;
+  }
+  const Segment next = states.table[block / params.slices / states.heads];
+  const int head = static_cast<int>(block / params.slices % states.heads);
+  const Span tokens{0, next.span.first, min(next.span.length, kChunk)};
+  if (const int token = static_cast<int>(threadIdx.x % kChunk); token < tokens.length) {
+    (warp < 2 ? params.g : params.beta).prefetch(0, tokens.first + token, head);
+  }
+  if (tokens.length == 0 || warp > 0 || !elect_one()) {
+    return;
+  }
+  const TileOrigin origin =
+      varlen_origin(tokens.first, tokens.length, head / params.heads_per_key, 0);
+  tma_prefetch(shared.keys[0].k, params.k, origin);
+  tma_prefetch(shared.keys[0].q, params.q, origin);
+  if (states.initial.dense_bytes > 0 && next.reads_slot && next.from_split < 0) {
+    bulk_prefetch(states.initial(next.slot, head).data, states.initial.dense_bytes);
+  }
+}
+
 // The state warpgroups. Their rows are value columns, 16 a warp.
 
-/// The l2 norms of a later chunk. The two warpgroups take alternate ones of K, P and Q.
+/// The l2 norms of a later chunk. The two warpgroups take alternate ones of K, Q and P.
 template <class C>
 __device__ void produce_norms(const ChunkParams& params, SharedStorage<C>& shared, unsigned chunk,
                               int group, int first_token) {
@@ -265,8 +295,8 @@ __device__ void produce_norms(const ChunkParams& params, SharedStorage<C>& share
   shared.pipe_qp.consumer_wait(chunk);
   shared.pipe_k.consumer_wait(chunk);
 #pragma unroll 1
-  for (int i = group; i < (C::kQueries ? 3 : 2); i += C::kStateGroups) {
-    const auto& tile = i == 0 ? keys.k : i == 1 ? keys.read_keys(params) : keys.q;
+  for (int i = group; i < 1 + C::kQueries + params.has_p; i += C::kStateGroups) {
+    const auto& tile = i == 0 ? keys.k : i == 1 && C::kQueries ? keys.q : keys.p;
     const RowValues norms = reciprocal_norms(row_squares(tile, first_token));
     for (const int e : {0, 2}) {
       shared.norms[stage][i][first_token + row_of(e)] = norms[e];
@@ -331,11 +361,11 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     pdl_wait();
   }
   pdl_launch_dependents();
-  if (work.is_empty(C::kColumns) && blockIdx.x > 0) {
-    return;  // block 0 stays for the wait, so that this kernel's end implies the last one's
+  if (work.is_empty(C::kColumns) && blockIdx.x + 1 < gridDim.x) {
+    return;  // one block stays for the wait, so that this kernel's end implies the last one's
   }
   prologue(shared, group, warp);
-  if constexpr (!kWaitsLast) {
+  if (!kWaitsLast && !(C::Pass::kForward && params.states.runs_beside_summaries(work.segment))) {
     pdl_wait();
   }
   if (work.is_empty(C::kColumns)) {
@@ -349,6 +379,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if constexpr (C::kWyGroups > 0) {
       set_max_registers<C::kWyRegisters, C::kLaunchRegisters>(Sm90{});
       wy_mainloop(params, shared, work, group - 1, warp);
+      if (C::Pass::kForward && C::kQueries && C::kStateGroups > 0 && group == 1) {
+        prefetch_next_wave(params, shared, warp);
+      }
     }
   } else if constexpr (C::kStateGroups > 0) {
     set_max_registers<C::kStateRegisters, C::kLaunchRegisters>(Sm90{});

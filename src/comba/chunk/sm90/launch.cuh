@@ -12,12 +12,14 @@ class Launcher {
  public:
   static constexpr bool kPrepares = has_prepare_pass(KeyDim);
 
-  static Plan plan(const Problem& problem, const Sequences& sequences) {
+  static Plan plan(Problem problem, const Sequences& sequences) {
+    problem.may_overlap = !kPrepares;
     return sequences.packed() ? make_packed_plan(problem, sequences.count) : make_plan(problem);
   }
 
   Launcher(const PassParams& params, const PassTensors& tensors, GpuCall& call)
       : params_{params}, call_(call) {
+    params_.multiprocessors = call.device().multiprocessors;
     if (!call.measuring()) {
       const auto map = params.states.segments.sequences.packed() ? make_varlen_map : make_tile_map;
       params_.q = map(tensors.q, kChunk);
@@ -32,7 +34,7 @@ class Launcher {
   void prepare() {
     if constexpr (kPrepares) {
       params_.slices =
-          std::max(call_.device().multiprocessors / params_.template segment_heads<Pass>(), 1);
+          std::max(params_.multiprocessors / params_.template segment_heads<Pass>(), 1);
       launch<Traits<T, KeyDim, Pass, 0>>(false);
     }
   }
@@ -54,12 +56,15 @@ class Launcher {
   template <class C>
   void launch(bool pdl) {
     const unsigned segment_heads = params_.template segment_heads<typename C::Pass>();
+    // The two multiprocessors of a cluster share an instruction cache, which cannot hold the
+    // mainloops of two passes that run side by side.
+    const bool has_company = C::Pass::kForward ? params_.states.overlapped : C::kStateGroups > 0;
     call_.launch(comba_chunk<C>,
                  {.grid = segment_heads * params_.slices,
                   .threads = C::kThreads,
                   .shared_bytes = sizeof(SharedStorage<C>),
                   .pdl = pdl,
-                  .cluster_size = C::kStateGroups > 0 ? C::Pass::kClusterSize : 1},
+                  .cluster_size = has_company ? 2U : 1U},
                  params_);
   }
 

@@ -17,6 +17,7 @@ inline constexpr int kGateWarps = 2;
 template <class PassParams>
 struct Params : PassParams {
   CUtensorMap q, k, p, v, o;  ///< varlen maps if the sequences are packed
+  int multiprocessors;
 };
 
 /// With no state warpgroups, the kernel is a prepare pass.
@@ -73,7 +74,7 @@ struct SharedStorage {
   typename C::ValueTile values[C::kValueStages][std::max(C::kStateGroups, 1)];
   Gates gates[C::kKeyStages];
   StateFactors factors[C::kWyStages];
-  /// Of K, P and Q.
+  /// Of K, Q and P, as far as the pass has them.
   std::conditional_t<C::kNormsInStateGroups, float[C::kKeyStages][3][kChunk], std::monostate> norms;
   std::conditional_t<(C::kWyGroups > 0), WyScratch[std::max(C::kWyGroups, 1)], std::monostate>
       scratch;
