@@ -29,12 +29,6 @@ struct GateTensor {
                     : static_cast<const std::uint16_t*>(values.data)[index];
   }
 
-  /// Brings an element as far as L2.
-  __device__ void prefetch(int i, int j, int k) const {
-    const std::int64_t offset = values.index(i, j, k) * (is_float ? 4 : 2);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(values.data) + offset));
-  }
-
   [[nodiscard]] __device__ float convert(std::uint32_t bits, bool is_half) const {
     const float narrow = unpack(bits, is_half).x;
     return is_float ? __uint_as_float(bits) : narrow;

@@ -15,7 +15,7 @@ struct StateMatrix {
   std::int64_t key_stride = 0;
   std::int64_t column_stride = 0;
   DType dtype = DType::kFloat32;
-  bool has_key_pairs = false;  ///< keys 2 i and 2 i + 1 are one aligned vector
+  bool has_key_quads = false;  ///< keys 4 i to 4 i + 3 are one aligned vector
 
   template <class Element>
   [[nodiscard]] constexpr Element* at(int key, int column) const {
@@ -38,15 +38,15 @@ struct States {
     }
     const auto& s = view->strides;
     const auto bytes = static_cast<std::int64_t>(element_bytes(view->dtype));
-    const bool has_key_pairs = s[2] == 1 && (view->shape[2] | s[0] | s[1] | s[3]) % 2 == 0 &&
-                               reinterpret_cast<std::uintptr_t>(view->data) % (2 * bytes) == 0;
+    const bool has_key_quads = s[2] == 1 && (view->shape[2] | s[0] | s[1] | s[3]) % 4 == 0 &&
+                               reinterpret_cast<std::uintptr_t>(view->data) % (4 * bytes) == 0;
     const std::int64_t size = view->shape[2] * view->shape[3] * bytes;
     const bool is_dense =
         (s[2] == 1 && s[3] == view->shape[2]) || (s[3] == 1 && s[2] == view->shape[3]);
     const bool is_aligned =
         (reinterpret_cast<std::intptr_t>(view->data) | size | s[0] * bytes | s[1] * bytes) % 16 ==
         0;
-    return {{const_cast<void*>(view->data), s[2], s[3], view->dtype, has_key_pairs},
+    return {{const_cast<void*>(view->data), s[2], s[3], view->dtype, has_key_quads},
             {s[0] * bytes, s[1] * bytes},
             is_dense && is_aligned ? static_cast<unsigned>(size) : 0};
   }

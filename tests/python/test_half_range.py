@@ -73,7 +73,10 @@ def comba_sweep(device, key_dim, has_p, sizes, l2norm):
         state, d_state = k * size.get("beta", 1) * size["v"], q * key_dim**-0.5 * size["d_o"]
         if not 5e-5 < state < 2e3:
             return {}
-        return want if 1e-5 < d_state < 2e3 else {"o": want["o"]}
+        if not 1e-5 < d_state < 2e3:
+            return {"o": want["o"]}
+        # d_beta is formed from d_v, so it loses digits where that is itself deeply subnormal.
+        return {name: x for name, x in want.items() if name != "d_beta" or k * d_state > 1e-6}
 
     sweep(call(longwave.comba), call(reference.comba), tensors, sizes, COMBA.limits[FP16], served)
 

@@ -44,6 +44,7 @@ inline States allocate_initial_copies(const SegmentStates& states, GpuCall& call
 inline void schedule_varlen(SegmentStates& states, const Forward& args, const Problem& problem,
                             const Plan& plan, int short_tokens, GpuCall& call) {
   const Segments& segments = states.segments;
+  states.next_work_item = call.allocate<unsigned>(1);
   Schedule schedule{.states = states,
                     .slots = args.slots(),
                     .problem = problem,

@@ -102,7 +102,8 @@ ChunkParams make_params(const Args& args, const SegmentStates& states, const Sta
           .l2norm = args.l2norm};
 }
 
-/// What one block computes: some value columns of one head, through the chunks of one segment.
+/// What a block computes at a time: some value columns of one head, through the chunks of one
+/// segment.
 struct WorkItem {
   Segment segment;
   int head;  ///< of the values
@@ -110,11 +111,20 @@ struct WorkItem {
   int first_column;
   bool reversed;
   PreparedWy* prepared;  ///< of the first chunk
+  unsigned begin = 0;    ///< the pipelines' step at the first chunk
+  unsigned turn = 0;     ///< the block's work items before this one
 
   [[nodiscard]] __device__ unsigned chunks() const { return ceil_div(segment.span.length, kChunk); }
+  [[nodiscard]] __device__ unsigned end() const { return begin + chunks(); }
+
+  /// The first step of a role that takes every `roles`-th, as number `role` of them.
+  [[nodiscard]] __device__ unsigned first_step(unsigned role, unsigned roles) const {
+    const unsigned step = begin - begin % roles + role;
+    return begin % roles == 0 || step >= begin ? step : step + roles;
+  }
 
   [[nodiscard]] __device__ unsigned chunk_at(unsigned step) const {
-    return reversed ? chunks() - 1 - step : step;
+    return reversed ? end() - 1 - step : step - begin;
   }
 
   [[nodiscard]] __device__ Span tokens(unsigned step) const {
@@ -153,8 +163,9 @@ struct PassTraits {
   static constexpr bool kForward = true;
   static constexpr bool kQueries = false;  ///< loads Q and forms A
   static constexpr bool kStoresResult = true;
-  static constexpr bool kSummary = false;  ///< finds what segments do to a state (segments.h)
-  static constexpr bool kReverse = false;  ///< goes from the last chunk to the first
+  static constexpr bool kSummary = false;     ///< finds what segments do to a state (segments.h)
+  static constexpr bool kReverse = false;     ///< goes from the last chunk to the first
+  static constexpr bool kPersistent = false;  ///< see sm90/scheduler.cuh
   static constexpr PdlWait kPdlWait = PdlWait::kAfterPrologue;
 
   /// Inverts I + M B, in the place of I + B M. That solves for Y = U / beta, and beta joins A and

@@ -73,7 +73,10 @@ __device__ void write_table(const Schedule& schedule) {
   const int thread = static_cast<int>(threadIdx.x);
   if (thread < kBuckets) {
     bucket_sizes[thread] = bucket_fills[thread] = 0;
+  }
+  if (thread == 0) {
     load = {};
+    *schedule.states.next_work_item = 0;
   }
   __syncthreads();
 

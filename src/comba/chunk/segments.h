@@ -107,6 +107,7 @@ struct Segments {
 struct SegmentStates {
   Segments segments;
   const Segment* table = nullptr;  ///< of a Schedule; without one, `segments` are run as they are
+  unsigned* next_work_item = nullptr;  ///< of the table, for persistent blocks
   int count;
   States initial;
   /// Z of the segment before each split, and after the scan the state there. Column j of M is
@@ -156,7 +157,7 @@ struct Schedule {
   Segment* table;
 };
 
-/// Follows a kernel that it does not depend on.
+/// It reads its inputs without waiting for the kernel ahead, which must be `zero_padding`.
 void launch_schedule(const Schedule& schedule, GpuCall& call);
 
 /// Turns each split's Z into M S + Z, where S is the state at the split before, if that is in the

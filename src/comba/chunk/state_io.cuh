@@ -38,6 +38,43 @@ __device__ void for_each_vector(Accumulator (&state)[Frags], const SegmentStates
   }
 }
 
+/// A lane holds two pairs of a row's 16 keys. Trading one with its neighbour leaves each with four
+/// adjacent keys, and trading again undoes that.
+__device__ inline float4 trade_pairs(const float4& own) {
+  const bool odd = lane_index() % 2 == 1;
+  const float x = __shfl_xor_sync(kAllLanes, odd ? own.x : own.z, 1);
+  const float y = __shfl_xor_sync(kAllLanes, odd ? own.y : own.w, 1);
+  return odd ? float4{x, y, own.z, own.w} : float4{own.x, own.y, x, y};
+}
+
+/// For an fp32 matrix with dense keys, which then takes half the requests. Calls `visit(registers,
+/// address, whether it exists)` for each four keys that a lane has after `trade_pairs`. They belong
+/// in registers 0, 1, 4 and 5.
+template <int Frags, class Visit>
+__device__ void for_each_quad(Accumulator (&state)[Frags], const SegmentStates& states,
+                              int first_column, const StateMatrix& matrix, Visit visit) {
+  const int key = lane_index() % 2 * 8 + lane_index() / 2 % 2 * 4;
+#pragma unroll
+  for (int e = 0; e < 4; e += 2) {
+    const int column = first_column + row_of(e);
+    const int keys = column < states.value_dim ? states.key_dim - key : 0;
+    float* address = matrix.at<float>(0, column) + key;
+#pragma unroll
+    for (int i = 0; i < Frags; ++i) {
+      visit(&state[i].x[e], reinterpret_cast<float4*>(address + kFrag * i), kFrag * i < keys);
+    }
+  }
+}
+
+__device__ inline float4 get_quad(const float* x) { return {x[0], x[1], x[4], x[5]}; }
+
+__device__ inline void set_quad(float* x, const float4& quad) {
+  x[0] = quad.x;
+  x[1] = quad.y;
+  x[4] = quad.z;
+  x[5] = quad.w;
+}
+
 /// `state` is zero before. `AnyKind` admits 16-bit matrices, and vector accesses.
 template <bool AnyKind, int Frags>
 __device__ void load_matrix(Accumulator (&state)[Frags], const SegmentStates& states,
@@ -46,12 +83,12 @@ __device__ void load_matrix(Accumulator (&state)[Frags], const SegmentStates& st
     return;
   }
   if (!AnyKind || matrix.dtype == DType::kFloat32) {
-    if (AnyKind && matrix.has_key_pairs) {
-      for_each_vector<float, 2>(state, states, first_column, matrix, [](float* x, float* from) {
-        const float2 pair = *reinterpret_cast<const float2*>(from);
-        x[0] = pair.x;
-        x[1] = pair.y;
+    if (AnyKind && matrix.has_key_quads) {
+      for_each_quad(state, states, first_column, matrix, [](float* x, float4* from, bool exists) {
+        set_quad(x, exists ? *from : float4{});
       });
+      for_each_quad(state, states, first_column, matrix,
+                    [](float* x, auto... /*unused*/) { set_quad(x, trade_pairs(get_quad(x))); });
     } else {
       for_each_vector<float, 1>(state, states, first_column, matrix,
                                 [](float* x, const float* from) { *x = *from; });
@@ -59,7 +96,7 @@ __device__ void load_matrix(Accumulator (&state)[Frags], const SegmentStates& st
     return;
   }
   // The bits are converted afterwards, so that all loads are in flight together.
-  if (matrix.has_key_pairs) {
+  if (matrix.has_key_quads) {
     for_each_vector<std::uint16_t, 2>(
         state, states, first_column, matrix,
         [](float* x, auto* from) { *x = __uint_as_float(*reinterpret_cast<const Pair*>(from)); });
@@ -84,14 +121,17 @@ __device__ void store_matrix(Accumulator (&state)[Frags], const SegmentStates& s
     return;
   }
   const bool is_half = matrix.dtype == DType::kFloat16;
-  if (!AnyKind || (matrix.dtype == DType::kFloat32 && !matrix.has_key_pairs)) {
+  if (!AnyKind || (matrix.dtype == DType::kFloat32 && !matrix.has_key_quads)) {
     for_each_vector<float, 1>(state, states, first_column, matrix,
                               [](const float* x, float* to) { *to = *x; });
   } else if (matrix.dtype == DType::kFloat32) {
-    for_each_vector<float, 2>(state, states, first_column, matrix, [](const float* x, float* to) {
-      *reinterpret_cast<float2*>(to) = {x[0], x[1]};
+    for_each_quad(state, states, first_column, matrix, [](const float* x, float4* to, bool exists) {
+      const float4 quad = trade_pairs(get_quad(x));
+      if (exists) {
+        *to = quad;
+      }
     });
-  } else if (matrix.has_key_pairs) {
+  } else if (matrix.has_key_quads) {
     for_each_vector<std::uint16_t, 2>(state, states, first_column, matrix, [&](float* x, auto* to) {
       *reinterpret_cast<Pair*>(to) = pack(x[0], x[1], is_half);
     });
@@ -134,7 +174,6 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
                                             const WorkItem& work, int first_column, Step step) {
   constexpr bool kOutput = Pass::kForward && !Pass::kSummary;
   const Segment& segment = work.segment;
-  const int last_slot = segment.to_split < 0 ? segment.slot : -1;
   int row = kOutput ? params.checkpoints.first_after(segment.span.first) : 0;
   // A turn stores what the last one left. In this order, the long code of the stores does not lie
   // between the mainloops of the roles, which would then conflict in the instruction cache.
@@ -156,13 +195,16 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
       checkpoint = tokens > 0 && tokens <= segment.span.length ? static_cast<int>(tokens) : -1;
       checkpoint = __shfl_sync(kAllLanes, checkpoint, 0);
     }
+    const unsigned stop = checkpoint < 0 ? work.chunks() : checkpoint / kChunk;
 #pragma unroll 1
-    for (const unsigned stop = checkpoint < 0 ? work.chunks() : checkpoint / kChunk; chunk < stop;
-         ++chunk) {
+    for (const unsigned end = Pass::kPersistent ? __shfl_sync(kAllLanes, stop, 0) : stop;
+         chunk < end; ++chunk) {
       step(chunk);
     }
     ended = checkpoint < 0;
-    slot = ended ? last_slot : params.slots.checked(params.checkpoints.slots[row]);
+    slot = !ended                 ? params.slots.checked(params.checkpoints.slots[row])
+           : segment.to_split < 0 ? segment.slot
+                                  : -1;
   }
 }
 

@@ -5,8 +5,7 @@
 // Roles      producer   One warpgroup. A producer warp loads Q, K and P by TMA, another loads V and
 //                       stores O, and two warps sum the gates of alternate chunks.
 //            WY         Up to three warpgroups form T and A of alternate chunks, ahead of the
-//            state.
-//                       At K = 256 they are a prepare pass, and a producer warp loads its result.
+//                       state. At K = 256 they are a prepare pass, whose result a producer loads.
 //            state      One or two consumer warpgroups hold S^T in registers, 64 columns each.
 // Shared     Two to five stages of Q, K and P (48 KB each at K = 128); up to three of T and A
 //            (16 KB) and of V (8 KB a state warpgroup), which the epilogue overwrites with O.
@@ -17,12 +16,14 @@
 // pipe_norms l2 norms         state (wide blocks)  WY              with pipe_k
 // pipe_wy    T, A, factors    WY                   state           O is complete
 // pipe_v     V, then O        TMA                  state           the epilogue has written O
+// pipe_work  a work item      the warp of Q, K, P  all             the role has finished it
 //
 // The mainloops of all roles must fit the 32 KB instruction cache together, which is why the WY
 // warps share one branch-free path although their rows differ in length.
 #pragma once
 
 #include "comba/chunk/sm90/recurrence.cuh"
+#include "comba/chunk/sm90/scheduler.cuh"
 #include "comba/chunk/sm90/traits.cuh"
 #include "comba/chunk/state_io.cuh"
 
@@ -43,7 +44,7 @@ __device__ void load_keys(const typename C::Params& params, SharedStorage<C>& sh
                           const WorkItem& work) {
   const int head = work.head / params.heads_per_key;
 #pragma unroll 1
-  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
+  for (unsigned chunk = work.begin; chunk < work.end(); ++chunk) {
     const TileOrigin origin = origin_of(params, work.tokens(chunk), head, 0);
     auto& stage = shared.keys[shared.pipe_k.stage(chunk)];
     const auto for_p_and_q = [&](auto copy) {
@@ -79,19 +80,19 @@ __device__ void load_values_and_store_output(const typename C::Params& params,
                      work.first_column + group * kWarpgroupRows);
   };
 #pragma unroll 1
-  for (unsigned chunk = 0; chunk < work.chunks() + C::kValueStages; ++chunk) {
+  for (unsigned chunk = work.begin; chunk < work.end() + C::kValueStages; ++chunk) {
     auto& stage = shared.values[shared.pipe_v.stage(chunk)];
-    for (int group = 0; group < C::kStateGroups && chunk < work.chunks() && C::kValueStages < 3;
+    for (int group = 0; group < C::kStateGroups && chunk < work.end() && C::kValueStages < 3;
          ++group) {
       tma_prefetch(stage[group], params.v, origin(chunk, group));
     }
     shared.pipe_v.producer_acquire(chunk);
-    if (C::Pass::kStoresResult && chunk >= C::kValueStages) {
+    if (C::Pass::kStoresResult && chunk >= work.begin + C::kValueStages) {
       for (int group = 0; group < C::kStateGroups; ++group) {
         tma_store(stage[group], params.o, origin(chunk - C::kValueStages, group));
       }
     }
-    if (chunk < work.chunks()) {
+    if (chunk < work.end()) {
       arrive_and_expect_tx(shared.pipe_v.full(chunk), sizeof(stage));
       for (int group = 0; group < C::kStateGroups; ++group) {
         tma_load(stage[group], params.v, origin(chunk, group), shared.pipe_v.full(chunk));
@@ -103,11 +104,12 @@ __device__ void load_values_and_store_output(const typename C::Params& params,
 /// A whole warp's work.
 template <class C>
 __device__ void sum_gates(const ChunkParams& params, SharedStorage<C>& shared, const WorkItem& work,
-                          int first_chunk) {
+                          int warp) {
   const LaneActivation activation =
       head_activation<typename C::T, typename C::Pass>(params.activation, work.head);
 #pragma unroll 1
-  for (unsigned chunk = first_chunk; chunk < work.chunks(); chunk += kGateWarps) {
+  for (unsigned chunk = work.first_step(warp, kGateWarps); chunk < work.end();
+       chunk += kGateWarps) {
     LaneGates gates;
     gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head, activation);
     shared.pipe_k.producer_acquire(chunk);
@@ -220,8 +222,10 @@ template <class C>
 __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
                             const WorkItem& work, int group, int warp) {
   const NamedBarrier warpgroup{1 + group, kWarpgroupThreads};
+  const unsigned end = uniform<C>(work.end());
 #pragma unroll 1
-  for (unsigned chunk = group; chunk < work.chunks(); chunk += C::kWyGroups) {
+  for (unsigned chunk = uniform<C>(work.first_step(group, C::kWyGroups)); chunk < end;
+       chunk += C::kWyGroups) {
     const auto& keys = shared.keys[shared.pipe_k.stage(chunk)];
     const Gates& gates = shared.gates[shared.pipe_k.stage(chunk)];
     const unsigned stage = shared.pipe_wy.stage(chunk);
@@ -255,35 +259,6 @@ __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
   }
 }
 
-/// Blocks of short sequences mostly wait for their first loads. So one that is about to end brings
-/// those of the block a wave later as far as L2: its initial state, first keys and first gates.
-template <class C>
-__device__ void prefetch_next_wave(const typename C::Params& params, SharedStorage<C>& shared,
-                                   int warp) {
-  const SegmentStates& states = params.states;
-  const unsigned block = blockIdx.x + params.multiprocessors;
-  if (states.table == nullptr || states.overlapped || block >= gridDim.x ||
-      block % params.slices != 0) {
-    return;
-  }
-  const Segment next = states.table[block / params.slices / states.heads];
-  const int head = static_cast<int>(block / params.slices % states.heads);
-  const Span tokens{0, next.span.first, min(next.span.length, kChunk)};
-  if (const int token = static_cast<int>(threadIdx.x % kChunk); token < tokens.length) {
-    (warp < 2 ? params.g : params.beta).prefetch(0, tokens.first + token, head);
-  }
-  if (tokens.length == 0 || warp > 0 || !elect_one()) {
-    return;
-  }
-  const TileOrigin origin =
-      varlen_origin(tokens.first, tokens.length, head / params.heads_per_key, 0);
-  tma_prefetch(shared.keys[0].k, params.k, origin);
-  tma_prefetch(shared.keys[0].q, params.q, origin);
-  if (states.initial.dense_bytes > 0 && next.reads_slot && next.from_split < 0) {
-    bulk_prefetch(states.initial(next.slot, head).data, states.initial.dense_bytes);
-  }
-}
-
 // The state warpgroups. Their rows are value columns, 16 a warp.
 
 /// The l2 norms of a later chunk. The two warpgroups take alternate ones of K, Q and P.
@@ -306,20 +281,24 @@ __device__ void produce_norms(const ChunkParams& params, SharedStorage<C>& share
   shared.pipe_norms.producer_commit(chunk);
 }
 
+/// `normed` is the first step whose norms have not been produced.
 template <class C>
 __device__ __forceinline__ void state_mainloop(const typename C::Params& params,
                                                SharedStorage<C>& shared, const WorkItem& work,
-                                               int group, int warp) {
+                                               int group, int warp, unsigned& normed) {
   using Pass = typename C::Pass;
   const int first_column = work.first_column + group * kWarpgroupRows + warp * kFrag;
   typename C::State state = {};
   load_state<Pass>(state, params, work, first_column);
   const typename Pass::StateSink sink(params, work, first_column);
-  [[maybe_unused]] unsigned normed = 0;
-  run_segment<Pass>(state, params, work, first_column, [&](unsigned chunk) {
+  const unsigned begin = uniform<C>(work.begin);
+  run_segment<Pass>(state, params, work, first_column, [&](unsigned index) {
+    const unsigned chunk = begin + index;
+    [[maybe_unused]] const bool has_next =
+        chunk + 1 < uniform<C>(work.end()) || prepare_successor(params, shared, work);
     if constexpr (C::kNormsInStateGroups) {
 #pragma unroll 1
-      for (; params.l2norm && normed < min(chunk + 2, work.chunks()); ++normed) {
+      for (; params.l2norm && normed <= chunk + has_next; ++normed) {
         produce_norms(params, shared, normed, group, warp * kFrag);
       }
     }
@@ -339,6 +318,9 @@ __device__ void prologue(SharedStorage<C>& shared, int group, int warp) {
     shared.pipe_wy.init(C::kWyGroups > 0 ? kWarpgroupThreads : 1, kConsumers);
     shared.pipe_v.init(1, kConsumers);
     shared.pipe_norms.init(kConsumers, 1);
+    if constexpr (C::Pass::kPersistent) {
+      shared.pipe_work.init(1, C::kThreads);
+    }
   }
   static_assert(C::kWarpgroups >= C::kWyStages);
   if (group < C::kWyStages) {
@@ -351,41 +333,48 @@ __device__ void prologue(SharedStorage<C>& shared, int group, int warp) {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     comba_chunk(const __grid_constant__ typename C::Params params) {
+  using Pass = typename C::Pass;
   static_assert(sizeof(SharedStorage<C>) <= Sm90::kSharedLimit);
   auto& shared = shared_memory<SharedStorage<C>>();
   const int group = warp_index() / kWarpgroupWarps;
   const int warp = warp_index() % kWarpgroupWarps;
-  const WorkItem work = find_work_item<typename C::Pass, C::kColumns>(params);
-  constexpr bool kWaitsLast = C::Pass::kPdlWait == PdlWait::kLast && C::kStateGroups > 0;
-  if constexpr (C::Pass::kPdlWait == PdlWait::kFirst) {
+  const WorkItem only = Pass::kPersistent ? WorkItem{} : find_work_item<Pass, C::kColumns>(params);
+  const bool is_idle = !Pass::kPersistent && only.is_empty(C::kColumns);
+  constexpr bool kWaitsLast = Pass::kPdlWait == PdlWait::kLast && C::kStateGroups > 0;
+  if constexpr (Pass::kPdlWait == PdlWait::kFirst) {
     pdl_wait();
   }
   pdl_launch_dependents();
-  if (work.is_empty(C::kColumns) && blockIdx.x + 1 < gridDim.x) {
-    return;  // one block stays for the wait, so that this kernel's end implies the last one's
+  // This kernel's end must imply the previous kernel's, so some block has to wait even if all are
+  // idle. That is the last, which never runs beside the summaries.
+  if (is_idle && blockIdx.x + 1 < gridDim.x) {
+    return;
   }
   prologue(shared, group, warp);
-  if (!kWaitsLast && !(C::Pass::kForward && params.states.runs_beside_summaries(work.segment))) {
+  if (!kWaitsLast && !(Pass::kForward && params.states.runs_beside_summaries(only.segment))) {
     pdl_wait();
   }
-  if (work.is_empty(C::kColumns)) {
+  if (is_idle) {
     return;
   }
 
   if (group == 0) {
     set_max_registers<C::kProducerRegisters, C::kLaunchRegisters>(Sm90{});
-    producer(params, shared, work, warp);
+    for_each_work_item(params, shared, only, warp == kGateWarps,
+                       [&](const WorkItem& work) { producer(params, shared, work, warp); });
   } else if (group <= C::kWyGroups) {
     if constexpr (C::kWyGroups > 0) {
       set_max_registers<C::kWyRegisters, C::kLaunchRegisters>(Sm90{});
-      wy_mainloop(params, shared, work, group - 1, warp);
-      if (C::Pass::kForward && C::kQueries && C::kStateGroups > 0 && group == 1) {
-        prefetch_next_wave(params, shared, warp);
-      }
+      for_each_work_item(params, shared, only, false, [&](const WorkItem& work) {
+        wy_mainloop(params, shared, work, group - 1, warp);
+      });
     }
   } else if constexpr (C::kStateGroups > 0) {
     set_max_registers<C::kStateRegisters, C::kLaunchRegisters>(Sm90{});
-    state_mainloop(params, shared, work, group - 1 - C::kWyGroups, warp);
+    unsigned normed = 0;
+    for_each_work_item(params, shared, only, false, [&](const WorkItem& work) {
+      state_mainloop(params, shared, work, group - 1 - C::kWyGroups, warp, normed);
+    });
     if constexpr (kWaitsLast) {
       pdl_wait();
     }

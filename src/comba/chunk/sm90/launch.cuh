@@ -7,19 +7,23 @@
 
 namespace longwave::comba::sm90 {
 
+template <class Pass>
+struct Persistent : Pass {
+  static constexpr bool kPersistent = true;
+};
+
 template <class T, int KeyDim, class PassParams>
 class Launcher {
  public:
   static constexpr bool kPrepares = has_prepare_pass(KeyDim);
 
   static Plan plan(Problem problem, const Sequences& sequences) {
-    problem.may_overlap = !kPrepares;
+    problem.may_overlap = !kPrepares;  // after a prepare pass, every block has to wait
     return sequences.packed() ? make_packed_plan(problem, sequences.count) : make_plan(problem);
   }
 
   Launcher(const PassParams& params, const PassTensors& tensors, GpuCall& call)
       : params_{params}, call_(call) {
-    params_.multiprocessors = call.device().multiprocessors;
     if (!call.measuring()) {
       const auto map = params.states.segments.sequences.packed() ? make_varlen_map : make_tile_map;
       params_.q = map(tensors.q, kChunk);
@@ -34,12 +38,12 @@ class Launcher {
   void prepare() {
     if constexpr (kPrepares) {
       params_.slices =
-          std::max(params_.multiprocessors / params_.template segment_heads<Pass>(), 1);
+          std::max(call_.device().multiprocessors / params_.template segment_heads<Pass>(), 1);
       launch<Traits<T, KeyDim, Pass, 0>>(false);
     }
   }
 
-  /// `pdl`: the kernel ahead is another pass.
+  /// `pdl`: the kernel ahead is another pass, or the scan.
   template <class Pass, bool Wide>
   void run(bool pdl) {
     using C = Traits<T, KeyDim, Pass, Wide ? 2 : 1>;
@@ -49,18 +53,27 @@ class Launcher {
 
   template <class Pass>
   void run(bool wide, bool pdl) {
+    // Only wide blocks come in several waves, so only they gain from being persistent.
+    if constexpr (Pass::kForward && Pass::kQueries && !kPrepares) {
+      if (wide && params_.states.table != nullptr && !params_.states.overlapped) {
+        run<Persistent<Pass>, true>(pdl);
+        return;
+      }
+    }
     wide ? run<Pass, true>(pdl) : run<Pass, false>(pdl);
   }
 
  private:
   template <class C>
   void launch(bool pdl) {
-    const unsigned segment_heads = params_.template segment_heads<typename C::Pass>();
-    // The two multiprocessors of a cluster share an instruction cache, which cannot hold the
-    // mainloops of two passes that run side by side.
+    const int work_items = params_.template segment_heads<typename C::Pass>() * params_.slices;
+    const int blocks =
+        C::Pass::kPersistent ? std::min(work_items, call_.device().multiprocessors) : work_items;
+    // Two neighbouring multiprocessors share an instruction cache, which cannot hold the mainloops
+    // of two passes. Where passes run side by side, clusters of two give both the same pass.
     const bool has_company = C::Pass::kForward ? params_.states.overlapped : C::kStateGroups > 0;
     call_.launch(comba_chunk<C>,
-                 {.grid = segment_heads * params_.slices,
+                 {.grid = dim3(blocks),
                   .threads = C::kThreads,
                   .shared_bytes = sizeof(SharedStorage<C>),
                   .pdl = pdl,

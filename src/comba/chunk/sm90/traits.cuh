@@ -17,7 +17,6 @@ inline constexpr int kGateWarps = 2;
 template <class PassParams>
 struct Params : PassParams {
   CUtensorMap q, k, p, v, o;  ///< varlen maps if the sequences are packed
-  int multiprocessors;
 };
 
 /// With no state warpgroups, the kernel is a prepare pass.
@@ -84,6 +83,9 @@ struct SharedStorage {
   Pipeline<C::kWyStages, std::max(C::kWyGroups, 1)> pipe_wy;
   Pipeline<C::kValueStages> pipe_v;
   Pipeline<C::kKeyStages> pipe_norms;
+
+  WorkItem work[3];  ///< of a persistent block
+  Pipeline<3> pipe_work;
 };
 
 }  // namespace longwave::comba::sm90
