@@ -104,6 +104,31 @@ def test_a_long_sequence_with_few_heads(is_read, sizes, pool_type, v_first, devi
     check(comba_prefill, with_indices(arguments, checkpoints=[*rows, [0, -1]]))
 
 
+@pytest.mark.gpu
+@every_order
+@pytest.mark.parametrize("is_read", [False, True], ids=["fresh", "continued"])
+def test_a_long_sequence_with_heads_for_half_of_an_h100(is_read, v_first):
+    """Its first segment runs beside the summary, while its last overwrites the slot."""
+    options = {"values_per_key": 32, "v_first": v_first, "memory": 10000, "spare": 3}
+    arguments = batch([37, 1300], "cuda", (1, 64, 128), **options)
+    arguments["beta"] /= 50
+    arguments = with_fresh_requests(arguments, [True, is_read])
+    check(comba_prefill, with_indices(arguments, checkpoints=[[101, 0], [1189, 1], [1317, 2]]))
+
+
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize("l2norm", [False, True])
+@pytest.mark.parametrize("sizes", [(1, 64, 200), (1, 128, 128)], ids=str)
+def test_several_waves_of_short_prompts(sizes, l2norm, dtype):
+    """A persistent block goes through prompts of odd and even numbers of chunks."""
+    lengths = [9, 200, 64, 65, 1, 130, 0, 20, 128, 33, 70, 12, 64, 190, 10, 11]
+    options = {"values_per_key": 24, "v_first": True, "dtype": dtype, "has_p": not l2norm}
+    arguments = batch(lengths, "cuda", sizes, raw=True, **options) | {"l2norm": l2norm}
+    arguments = with_fresh_requests(arguments, [i % 5 != 2 for i in range(len(lengths))])
+    check(comba_prefill, with_indices(arguments, checkpoints=[[137, 0], [273, 1]]))
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_batches(seed, device):
     """Past 132 pairs of a request and a head, an H100 gives short requests to another kernel."""

@@ -139,16 +139,19 @@ def test_comba_step_with_garbage_indices(pool):
 
 
 @pytest.mark.parametrize(
-    ("pool", "lengths"),
+    ("pool", "lengths", "heads"),
     [
-        *((pool, [3, 0, 140]) for pool in POOLS),
-        ("K-first fp32", [3, 0, 4200]),
-        ("odd sizes", [3, 0, 140] + [1, 0] * 33),
+        *((pool, [3, 0, 140], 1) for pool in POOLS),
+        ("K-first fp32", [3, 0, 4200], 1),
+        ("odd sizes", [3, 0, 140] + [1, 0] * 33, 1),
+        ("V-first bf16", [3, 0, 140] + [20, 70, 1, 9, 65] * 2, 24),
+        ("K-first fp32", [3, 0, 1300], 32),
     ],
-    ids=[*POOLS, "split", "many requests"],
+    ids=[*POOLS, "split", "many requests", "persistent", "overlapped"],
 )
-def test_comba_prefill_with_garbage_indices(pool, lengths):
+def test_comba_prefill_with_garbage_indices(pool, lengths, heads):
     (sizes, options), count, end = POOLS[pool], len(lengths), sum(lengths)
+    options = options | {"values_per_key": heads}
     arguments = serving.batch(lengths, "cpu", sizes, raw=True, tail=5, spare=4, **options)
     indices = {
         "state_indices": list(range(2, count + 2)),
