@@ -175,17 +175,22 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
   constexpr bool kOutput = Pass::kForward && !Pass::kSummary;
   const Segment& segment = work.segment;
   int row = kOutput ? params.checkpoints.first_after(segment.span.first) : 0;
-  // A turn stores what the last one left. In this order, the long code of the stores does not lie
-  // between the mainloops of the roles, which would then conflict in the instruction cache.
   int slot = -1;
   bool ended = false;
-#pragma unroll 1
-  for (unsigned chunk = 0;; ++row) {
+  const auto store = [&] {
     store_matrix<kOutput>(state, params.states, first_column,
                           Pass::kSummary
                               ? params.states.at_splits(ended ? segment.to_split : -1, work.head)
                               : params.final(slot, work.head));
-    if (ended) {
+    return ended;
+  };
+  // If a turn stores what the last one left, the long code of the stores does not lie between the
+  // roles' mainloops, which would then conflict in the instruction cache. At K = 256 there is no WY
+  // mainloop, and that order takes ptxas most of a minute a kernel.
+  constexpr bool kStoresFirst = !has_prepare_pass(kFrag * Frags);
+#pragma unroll 1
+  for (unsigned chunk = 0;; ++row) {
+    if (kStoresFirst && store()) {
       return;
     }
     // Broadcasts, so that the compiler knows the mainloop's bounds to be warp-uniform.
@@ -205,6 +210,9 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
     slot = !ended                 ? params.slots.checked(params.checkpoints.slots[row])
            : segment.to_split < 0 ? segment.slot
                                   : -1;
+    if (!kStoresFirst && store()) {
+      return;
+    }
   }
 }
 
