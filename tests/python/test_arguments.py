@@ -32,6 +32,13 @@ CALLS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def forget_failed_compilations():
+    """Dynamo never again traces a function that raised in it, which would fail later tests."""
+    yield
+    torch.compiler.reset()
+
+
 @pytest.mark.parametrize(
     "call", filter(inspect.isroutine, CALLS), ids=lambda f: f"{f.__module__}.{f.__name__}"
 )
