@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(kMostKeys, 1)
       continue;
     }
     const StateMatrix summary = states.at_splits(split, head);
+    __builtin_assume(summary.data != nullptr);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
