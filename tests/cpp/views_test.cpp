@@ -59,7 +59,7 @@ TEST(Alignment, ACopyPadsItsRows) {
 }
 
 TEST(Views, ThatRepeatAnAddressAreKnownToOverlap) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(*-seed, cert-*)
   int apart = 0;
   for (int trial = 0; trial < 2000; ++trial) {
     TensorView view{.rank = 3};
