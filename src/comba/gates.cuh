@@ -57,10 +57,6 @@ struct MutableGateTensor {
   }
 };
 
-__device__ inline float fast_exp(float x) { return fast_exp2(x * std::numbers::log2e_v<float>); }
-
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
-
 /// Keeps its relative precision for a very negative x, which is where a head remembers longest.
 __device__ inline float softplus(float x) {
   const float e = fast_exp(-fabsf(x));
@@ -68,6 +64,21 @@ __device__ inline float softplus(float x) {
   return __fadd_rn(fmaxf(x, 0),
                    e < 0x1p-5F ? series : __fmul_rn(fast_log2(1 + e), std::numbers::ln2_v<float>));
 }
+
+/// One head's activation of raw gates. By default there is none.
+struct HeadActivation {
+  bool has_rate = false;
+  float beta_max = 0;  ///< 0 if beta is not raw
+  float rate = 0;      ///< exp(A_log)
+  float bias = 0;
+
+  [[nodiscard]] __device__ float log_gate(float g) const {
+    return has_rate ? -rate * softplus(g + bias) : g;
+  }
+  [[nodiscard]] __device__ float step(float beta) const {
+    return beta_max > 0 ? beta_max * sigmoid(beta) : beta;
+  }
+};
 
 /// CombaRawGates in a kernel.
 struct GateActivation {
@@ -78,7 +89,7 @@ struct GateActivation {
   };
 
   GateTensor a_log, dt_bias;
-  float beta_max;  ///< 0 if beta is not raw
+  float beta_max;
 
   explicit GateActivation(const CombaRawGates& raw)
       : a_log(raw.a_log.value_or(TensorView{})),
@@ -88,18 +99,9 @@ struct GateActivation {
   [[nodiscard]] __device__ Head load(int head) const {
     return {a_log.exists() ? a_log.load(head) : 0, dt_bias.exists() ? dt_bias.load(head) : 0};
   }
-  [[nodiscard]] __device__ float rate(const Head& head, bool is_half) const {
-    return fast_exp(a_log.convert(head.a_log, is_half));
-  }
-  [[nodiscard]] __device__ float biased(float g, const Head& head, bool is_half) const {
-    return g + dt_bias.convert(head.dt_bias, is_half);
-  }
-
-  [[nodiscard]] __device__ float log_gate(float g, const Head& head, bool is_half) const {
-    return a_log.exists() ? -rate(head, is_half) * softplus(biased(g, head, is_half)) : g;
-  }
-  [[nodiscard]] __device__ float step(float beta) const {
-    return beta_max > 0 ? beta_max * sigmoid(beta) : beta;
+  [[nodiscard]] __device__ HeadActivation convert(const Head& head, bool is_half) const {
+    return {a_log.exists(), beta_max, fast_exp(a_log.convert(head.a_log, is_half)),
+            dt_bias.convert(head.dt_bias, is_half)};
   }
 };
 

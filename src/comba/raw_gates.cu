@@ -24,54 +24,56 @@ struct Params {
   [[nodiscard]] constexpr std::int64_t row_blocks() const { return ceil_div(rows, kBlockRows); }
 };
 
-/// Calls `visit(batch, token, head, g, beta, the head's parameters)` for the thread's raw gates.
+/// Calls `visit(batch, token, head, g, beta, the head's activation)` for the thread's raw gates.
 template <class T, class Visit>
 __device__ void for_each_gate(const Params& params, Visit visit) {
   const int head = static_cast<int>(blockIdx.y) * kWarpThreads + lane_index();
   if (head >= params.heads) {
     return;
   }
-  const GateActivation::Head parameters = params.activation.load(head);
+  const HeadActivation activation =
+      params.activation.convert(params.activation.load(head), kIsFloat16<T>);
   for (unsigned i = threadIdx.x / kWarpThreads; i < kBlockRows; i += kWarps) {
     if (const std::int64_t row = std::int64_t{blockIdx.x} * kBlockRows + i; row < params.rows) {
       const int batch = static_cast<int>(row / params.tokens);
       const int token = static_cast<int>(row % params.tokens);
       visit(batch, token, head, params.g.convert<T>(params.g.load(batch, token, head)),
-            params.beta.convert<T>(params.beta.load(batch, token, head)), parameters);
+            params.beta.convert<T>(params.beta.load(batch, token, head)), activation);
     }
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) activate_gates(const __grid_constant__ Params params) {
-  for_each_gate<T>(params, [&](int b, int t, int head, float g, float beta, const auto& of_head) {
-    *params.g_buffer.at<float>(b, t, head) = params.activation.log_gate(g, of_head, kIsFloat16<T>);
-    *params.beta_buffer.at<float>(b, t, head) = params.activation.step(beta);
-  });
+  for_each_gate<T>(params,
+                   [&](int b, int t, int head, float g, float beta, const auto& activation) {
+                     *params.g_buffer.at<float>(b, t, head) = activation.log_gate(g);
+                     *params.beta_buffer.at<float>(b, t, head) = activation.step(beta);
+                   });
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     raw_gate_gradients(const __grid_constant__ Params params) {
   __shared__ float2 warp_sums[kWarps][kWarpThreads];
-  const GateActivation& activation = params.activation;
   float2 sum{0, 0};
-  for_each_gate<T>(params, [&](int b, int t, int head, float g, float beta, const auto& of_head) {
-    float d_g = *params.g_buffer.at<float>(b, t, head);
-    float d_beta = *params.beta_buffer.at<float>(b, t, head);
-    // A zero stays zero: past the end of `cu_seqlens`, the gates may hold anything.
-    if (activation.a_log.exists() && d_g != 0) {
-      sum.x += d_g * activation.log_gate(g, of_head, kIsFloat16<T>);
-      d_g *= -activation.rate(of_head, kIsFloat16<T>) *
-             sigmoid(activation.biased(g, of_head, kIsFloat16<T>));
-      sum.y += d_g;
-    }
-    if (activation.beta_max > 0 && d_beta != 0) {
-      d_beta *= activation.step(beta) * sigmoid(-beta);
-    }
-    params.d_g.store<T>(b, t, head, d_g);
-    params.d_beta.store<T>(b, t, head, d_beta);
-  });
+  for_each_gate<T>(params,
+                   [&](int b, int t, int head, float g, float beta, const auto& activation) {
+                     float d_g = *params.g_buffer.at<float>(b, t, head);
+                     float d_beta = *params.beta_buffer.at<float>(b, t, head);
+                     // A zero stays zero: past the end of `cu_seqlens`, the gates may hold
+                     // anything.
+                     if (activation.has_rate && d_g != 0) {
+                       sum.x += d_g * activation.log_gate(g);
+                       d_g *= -activation.rate * sigmoid(g + activation.bias);
+                       sum.y += d_g;
+                     }
+                     if (activation.beta_max > 0 && d_beta != 0) {
+                       d_beta *= activation.step(beta) * sigmoid(-beta);
+                     }
+                     params.d_g.store<T>(b, t, head, d_g);
+                     params.d_beta.store<T>(b, t, head, d_beta);
+                   });
   warp_sums[threadIdx.x / kWarpThreads][lane_index()] = sum;
   __syncthreads();
   if (const unsigned head = blockIdx.y * kWarpThreads + threadIdx.x;

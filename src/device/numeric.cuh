@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include "longwave/tensor.h"
@@ -144,6 +145,17 @@ __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+
+__device__ inline float fast_exp(float x) { return fast_exp2(x * std::numbers::log2e_v<float>); }
+
+/// 1 / x in one instruction, for a normal x; results under 2^-126 are zero.
+__device__ inline float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ inline float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
 
 /// log2(x) in one instruction, for a normal x.
 __device__ inline float fast_log2(float x) {

@@ -18,39 +18,11 @@ struct alignas(16) Gates {
   float beta[kChunk];
 };
 
-/// A head's activation of raw gates, for a lane's two tokens. By default there is none.
-class LaneActivation {
- public:
-  LaneActivation() = default;
-  __device__ LaneActivation(const GateActivation& activation, int head, bool is_half)
-      : has_rate_(activation.a_log.exists()), beta_max_(activation.beta_max) {
-    const GateActivation::Head loaded = activation.load(head);
-    rate_ = activation.rate(loaded, is_half);
-    bias_ = activation.biased(0, loaded, is_half);
-  }
-
-  __device__ void apply(float (&g)[2], float (&beta)[2]) const {
-    if (has_rate_) {
-      g[0] = -rate_ * softplus(g[0] + bias_);
-      g[1] = -rate_ * softplus(g[1] + bias_);
-    }
-    if (beta_max_ > 0) {
-      beta[0] = beta_max_ * sigmoid(beta[0]);
-      beta[1] = beta_max_ * sigmoid(beta[1]);
-    }
-  }
-
- private:
-  bool has_rate_ = false;
-  float beta_max_ = 0;
-  float rate_ = 0;
-  float bias_ = 0;
-};
-
 /// Only forward passes see raw gates.
 template <class T, class Pass>
-__device__ LaneActivation head_activation(const GateActivation& activation, int head) {
-  return Pass::kForward ? LaneActivation(activation, head, kIsFloat16<T>) : LaneActivation();
+__device__ HeadActivation head_activation(const GateActivation& activation, int head) {
+  return Pass::kForward ? activation.convert(activation.load(head), kIsFloat16<T>)
+                        : HeadActivation();
 }
 
 /// A warp's copy of a chunk's gates, two adjacent tokens a lane.
@@ -59,7 +31,7 @@ class LaneGates {
   /// Tokens past the span's end get g = beta = 0, and so leave the state alone.
   template <class T>
   __device__ void load(const GateTensor& g, const GateTensor& beta, const Span& span, int head,
-                       const LaneActivation& activation = {}) {
+                       const HeadActivation& activation = {}) {
     std::uint32_t bits[2][2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -68,9 +40,10 @@ class LaneGates {
       bits[i][1] = beta.load(span.batch, token, head);
     }
     __syncwarp();  // or ptxas delays the loads of beta until those of g have arrived
-    float gates[2] = {g.convert<T>(bits[0][0]), g.convert<T>(bits[1][0])};
-    float steps[2] = {beta.convert<T>(bits[0][1]), beta.convert<T>(bits[1][1])};
-    activation.apply(gates, steps);
+    const float gates[2] = {activation.log_gate(g.convert<T>(bits[0][0])),
+                            activation.log_gate(g.convert<T>(bits[1][0]))};
+    const float steps[2] = {activation.step(beta.convert<T>(bits[0][1])),
+                            activation.step(beta.convert<T>(bits[1][1]))};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const bool exists = 2 * lane_index() + i < span.length;

@@ -186,6 +186,13 @@ struct PassTraits {
   };
 };
 
+/// A value of a work item, such that the compiler knows it to be warp-uniform. Those of a block
+/// that is not persistent have been broadcast already.
+template <class Pass, class Value>
+__device__ Value uniform(Value value) {
+  return Pass::kPersistent ? __shfl_sync(kAllLanes, value, 0) : value;
+}
+
 /// A block takes `Columns` value columns. With none it only prepares the WY transform, whose chunks
 /// are independent, so the blocks of a head divide its tokens.
 template <class Pass, int Columns>

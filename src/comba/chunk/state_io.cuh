@@ -202,8 +202,7 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
     }
     const unsigned stop = checkpoint < 0 ? work.chunks() : checkpoint / kChunk;
 #pragma unroll 1
-    for (const unsigned end = Pass::kPersistent ? __shfl_sync(kAllLanes, stop, 0) : stop;
-         chunk < end; ++chunk) {
+    for (const unsigned end = uniform<Pass>(stop); chunk < end; ++chunk) {
       step(chunk);
     }
     ended = checkpoint < 0;

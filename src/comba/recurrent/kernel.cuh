@@ -90,9 +90,9 @@ struct Token {
     } else {
       convert.template operator()<BFloat16>();
     }
-    const GateActivation& activation = params.activation;
+    const HeadActivation activation = params.activation.convert(head, is_half);
     beta = activation.step(params.beta.convert(loaded.beta, is_half));
-    decay = fast_exp(activation.log_gate(params.g.convert(loaded.g, is_half), head, is_half));
+    decay = fast_exp(activation.log_gate(params.g.convert(loaded.g, is_half)));
   }
 };
 

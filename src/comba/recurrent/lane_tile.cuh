@@ -27,7 +27,6 @@ struct LaneLayout {
   static constexpr int kKeyLanes = KeyLanes;
   static constexpr int kKeys = 8;
   static constexpr int kColumns = Columns;
-  static constexpr int kWarpColumns = kWarpThreads / KeyLanes * Columns;
   /// A lane's keys come in runs of 16 bytes of the state.
   static constexpr int kRun = 16 / sizeof(Stored);
 

@@ -105,7 +105,7 @@ __device__ void load_values_and_store_output(const typename C::Params& params,
 template <class C>
 __device__ void sum_gates(const ChunkParams& params, SharedStorage<C>& shared, const WorkItem& work,
                           int warp) {
-  const LaneActivation activation =
+  const HeadActivation activation =
       head_activation<typename C::T, typename C::Pass>(params.activation, work.head);
 #pragma unroll 1
   for (unsigned chunk = work.first_step(warp, kGateWarps); chunk < work.end();
@@ -222,10 +222,10 @@ template <class C>
 __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
                             const WorkItem& work, int group, int warp) {
   const NamedBarrier warpgroup{1 + group, kWarpgroupThreads};
-  const unsigned end = uniform<C>(work.end());
+  const unsigned end = uniform<typename C::Pass>(work.end());
 #pragma unroll 1
-  for (unsigned chunk = uniform<C>(work.first_step(group, C::kWyGroups)); chunk < end;
-       chunk += C::kWyGroups) {
+  for (unsigned chunk = uniform<typename C::Pass>(work.first_step(group, C::kWyGroups));
+       chunk < end; chunk += C::kWyGroups) {
     const auto& keys = shared.keys[shared.pipe_k.stage(chunk)];
     const Gates& gates = shared.gates[shared.pipe_k.stage(chunk)];
     const unsigned stage = shared.pipe_wy.stage(chunk);
@@ -291,11 +291,11 @@ __device__ __forceinline__ void state_mainloop(const typename C::Params& params,
   typename C::State state = {};
   load_state<Pass>(state, params, work, first_column);
   const typename Pass::StateSink sink(params, work, first_column);
-  const unsigned begin = uniform<C>(work.begin);
+  const unsigned begin = uniform<Pass>(work.begin);
   run_segment<Pass>(state, params, work, first_column, [&](unsigned index) {
     const unsigned chunk = begin + index;
     [[maybe_unused]] const bool has_next =
-        chunk + 1 < uniform<C>(work.end()) || prepare_successor(params, shared, work);
+        chunk + 1 < uniform<Pass>(work.end()) || prepare_successor(params, shared, work);
     if constexpr (C::kNormsInStateGroups) {
 #pragma unroll 1
       for (; params.l2norm && normed <= chunk + has_next; ++normed) {

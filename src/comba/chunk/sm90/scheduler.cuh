@@ -32,12 +32,6 @@ __device__ void publish_work_item(const ChunkParams& params, SharedStorage<C>& s
   shared.pipe_work.producer_commit(turn);
 }
 
-/// A value of a work item, such that the compiler knows it to be warp-uniform.
-template <class C, class Value>
-__device__ Value uniform(Value value) {
-  return C::Pass::kPersistent ? __shfl_sync(kAllLanes, value, 0) : value;
-}
-
 /// For the state warpgroups, at the last chunk of `work`. Brings the next initial state to L2,
 /// which could not keep it from much earlier. Returns whether the pipelines carry another chunk.
 template <class C>
@@ -52,7 +46,7 @@ __device__ bool prepare_successor(const ChunkParams& params, SharedStorage<C>& s
         segment.reads_slot && segment.from_split < 0 && next.first_column == 0) {
       bulk_prefetch(initial(segment.slot, next.head).data, initial.dense_bytes);
     }
-    return uniform<C>(segment.span.length) > 0;
+    return uniform<typename C::Pass>(segment.span.length) > 0;
   } else {
     return false;
   }
@@ -74,7 +68,7 @@ __device__ __forceinline__ void for_each_work_item(const ChunkParams& params,
       shared.pipe_work.consumer_wait(turn);
       // It stays in shared memory, as no role has registers to spare.
       const WorkItem& work = shared.work[shared.pipe_work.stage(turn)];
-      if (uniform<C>(work.segment.sequence) < 0) {
+      if (uniform<typename C::Pass>(work.segment.sequence) < 0) {
         return;
       }
       run(work);
