@@ -14,23 +14,25 @@
 namespace longwave::binding {
 namespace {
 
-CombaRead read_order(bool before_decay) {
-  return before_decay ? CombaRead::kBeforeDecay : CombaRead::kAfterDecay;
-}
-
 CombaRawGates raw_gates(const OptionalTensor& a_log, const OptionalTensor& dt_bias,
                         std::optional<double> beta_max) {
   return {input_view("A_log", a_log), input_view("dt_bias", dt_bias), beta_max};
 }
 
-/// A new gradient of `input`, if that is given; `view` receives its view.
-OptionalTensor new_gradient(const OptionalTensor& input, std::optional<MutableTensorView>& view) {
-  if (!input) {
-    return std::nullopt;
-  }
-  Tensor gradient = new_like(*input);
-  view = output_view("gradient", gradient);
-  return gradient;
+/// The members that every operator's arguments begin with.
+template <class Args>
+void set_tokens(Args& args, const Tensor& q, const Tensor& k, const Tensor& v,
+                const OptionalTensor& p, const Tensor& beta, const Tensor& g,
+                std::optional<double> scale, bool before_decay, bool l2norm) {
+  args.q = input_view("q", q);
+  args.k = input_view("k", k);
+  args.v = input_view("v", v);
+  args.p = input_view("p", p);
+  args.beta = input_view("beta", beta);
+  args.g = input_view("g", g);
+  args.scale = scale;
+  args.read = before_decay ? CombaRead::kBeforeDecay : CombaRead::kAfterDecay;
+  args.l2norm = l2norm;
 }
 
 /// Runs a call that advances a pool, and returns its output. With `out` it returns an empty tensor,
@@ -61,22 +63,13 @@ std::tuple<Tensor, OptionalTensor> comba(
     const OptionalTensor& initial_state, bool output_final_state, const OptionalTensor& cu_seqlens,
     bool final_state_v_first, const OptionalTensor& a_log, const OptionalTensor& dt_bias,
     std::optional<double> beta_max, bool invariant) {
-  CombaArgs args{.q = input_view("q", q),
-                 .k = input_view("k", k),
-                 .v = input_view("v", v),
-                 .p = input_view("p", p),
-                 .beta = input_view("beta", beta),
-                 .g = input_view("g", g),
-                 .o = {},
-                 .scale = scale,
-                 .read = read_order(before_decay),
-                 .l2norm = l2norm,
-                 .initial_state = input_view("initial_state", initial_state),
-                 .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
-                 .raw_gates = raw_gates(a_log, dt_bias, beta_max),
-                 .invariant = invariant};
-  const Tensor o = new_like(v);
-  args.o = output_view("o", o);
+  CombaArgs args;
+  set_tokens(args, q, k, v, p, beta, g, scale, before_decay, l2norm);
+  args.initial_state = input_view("initial_state", initial_state);
+  args.cu_seqlens = input_view("cu_seqlens", cu_seqlens);
+  args.raw_gates = raw_gates(a_log, dt_bias, beta_max);
+  args.invariant = invariant;
+  const Tensor o = new_result(v, args.o);
   OptionalTensor final_state;
   if (output_final_state) {
     const std::int64_t sequences =
@@ -100,35 +93,23 @@ Gradients comba_backward(const Tensor& q, const Tensor& k, const Tensor& v, cons
                          const OptionalTensor& d_final_state, bool output_d_initial_state,
                          const OptionalTensor& a_log, const OptionalTensor& dt_bias,
                          std::optional<double> beta_max) {
-  const Tensor d_q = new_like(q);
-  const Tensor d_k = new_like(k);
-  const Tensor d_v = new_like(v);
-  const Tensor d_beta = new_like(beta);
-  const Tensor d_g = new_like(g);
-  CombaBackwardArgs args{.q = input_view("q", q),
-                         .k = input_view("k", k),
-                         .v = input_view("v", v),
-                         .p = input_view("p", p),
-                         .beta = input_view("beta", beta),
-                         .g = input_view("g", g),
-                         .d_o = input_view("d_o", d_o),
-                         .d_q = output_view("d_q", d_q),
-                         .d_k = output_view("d_k", d_k),
-                         .d_v = output_view("d_v", d_v),
-                         .d_beta = output_view("d_beta", d_beta),
-                         .d_g = output_view("d_g", d_g),
-                         .scale = scale,
-                         .read = read_order(before_decay),
-                         .l2norm = l2norm,
-                         .initial_state = input_view("initial_state", initial_state),
-                         .d_final_state = input_view("d_final_state", d_final_state),
-                         .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
-                         .raw_gates = raw_gates(a_log, dt_bias, beta_max)};
-  const OptionalTensor d_p = new_gradient(p, args.d_p);
+  CombaBackwardArgs args;
+  set_tokens(args, q, k, v, p, beta, g, scale, before_decay, l2norm);
+  args.d_o = input_view("d_o", d_o);
+  args.initial_state = input_view("initial_state", initial_state);
+  args.d_final_state = input_view("d_final_state", d_final_state);
+  args.cu_seqlens = input_view("cu_seqlens", cu_seqlens);
+  args.raw_gates = raw_gates(a_log, dt_bias, beta_max);
+  const Tensor d_q = new_result(q, args.d_q);
+  const Tensor d_k = new_result(k, args.d_k);
+  const Tensor d_v = new_result(v, args.d_v);
+  const Tensor d_beta = new_result(beta, args.d_beta);
+  const Tensor d_g = new_result(g, args.d_g);
+  const OptionalTensor d_p = new_result(p, args.d_p);
   const OptionalTensor d_initial_state =
-      new_gradient(output_d_initial_state ? initial_state : std::nullopt, args.d_initial_state);
-  const OptionalTensor d_a_log = new_gradient(a_log, args.d_a_log);
-  const OptionalTensor d_dt_bias = new_gradient(dt_bias, args.d_dt_bias);
+      new_result(output_d_initial_state ? initial_state : std::nullopt, args.d_initial_state);
+  const OptionalTensor d_a_log = new_result(a_log, args.d_a_log);
+  const OptionalTensor d_dt_bias = new_result(dt_bias, args.d_dt_bias);
   run_in_torch(args, d_q);
   return {d_q, d_k, d_v, d_p, d_beta, d_g, d_initial_state, d_a_log, d_dt_bias};
 }
@@ -140,21 +121,13 @@ Tensor comba_step(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
                   const OptionalTensor& dt_bias, std::optional<double> beta_max,
                   const OptionalTensor& cu_seqlens, const OptionalTensor& write_indices,
                   const OptionalTensor& out) {
-  CombaStepArgs args{.q = input_view("q", q),
-                     .k = input_view("k", k),
-                     .v = input_view("v", v),
-                     .p = input_view("p", p),
-                     .beta = input_view("beta", beta),
-                     .g = input_view("g", g),
-                     .o = {},
-                     .scale = scale,
-                     .read = read_order(before_decay),
-                     .l2norm = l2norm,
-                     .state = output_view("state", state),
-                     .state_indices = input_view("state_indices", state_indices),
-                     .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
-                     .raw_gates = raw_gates(a_log, dt_bias, beta_max),
-                     .write_indices = input_view("write_indices", write_indices)};
+  CombaStepArgs args;
+  set_tokens(args, q, k, v, p, beta, g, scale, before_decay, l2norm);
+  args.state = output_view("state", state);
+  args.state_indices = input_view("state_indices", state_indices);
+  args.cu_seqlens = input_view("cu_seqlens", cu_seqlens);
+  args.raw_gates = raw_gates(a_log, dt_bias, beta_max);
+  args.write_indices = input_view("write_indices", write_indices);
   return run_in_place(args, v, out);
 }
 
@@ -165,23 +138,15 @@ Tensor comba_prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Op
                      const OptionalTensor& dt_bias, std::optional<double> beta_max,
                      const Tensor& cu_seqlens, const OptionalTensor& has_state,
                      const OptionalTensor& checkpoints, bool invariant, const OptionalTensor& out) {
-  CombaPrefillArgs args{.q = input_view("q", q),
-                        .k = input_view("k", k),
-                        .v = input_view("v", v),
-                        .p = input_view("p", p),
-                        .beta = input_view("beta", beta),
-                        .g = input_view("g", g),
-                        .o = {},
-                        .scale = scale,
-                        .read = read_order(before_decay),
-                        .l2norm = l2norm,
-                        .state = output_view("state", state),
-                        .state_indices = input_view("state_indices", state_indices),
-                        .cu_seqlens = input_view("cu_seqlens", cu_seqlens),
-                        .raw_gates = raw_gates(a_log, dt_bias, beta_max),
-                        .invariant = invariant,
-                        .has_state = input_view("has_state", has_state),
-                        .checkpoints = input_view("checkpoints", checkpoints)};
+  CombaPrefillArgs args;
+  set_tokens(args, q, k, v, p, beta, g, scale, before_decay, l2norm);
+  args.state = output_view("state", state);
+  args.state_indices = input_view("state_indices", state_indices);
+  args.cu_seqlens = input_view("cu_seqlens", cu_seqlens);
+  args.raw_gates = raw_gates(a_log, dt_bias, beta_max);
+  args.invariant = invariant;
+  args.has_state = input_view("has_state", has_state);
+  args.checkpoints = input_view("checkpoints", checkpoints);
   return run_in_place(args, v, out);
 }
 

@@ -94,6 +94,16 @@ Tensor new_like(const Tensor& tensor) {
   return new_empty(tensor, tensor.sizes(), dtype_code(tensor));
 }
 
+Tensor new_result(const Tensor& tensor, MutableTensorView& view) {
+  Tensor result = new_like(tensor);
+  view = output_view("result", result);
+  return result;
+}
+
+OptionalTensor new_result(const OptionalTensor& tensor, std::optional<MutableTensorView>& view) {
+  return tensor ? OptionalTensor(new_result(*tensor, view.emplace())) : std::nullopt;
+}
+
 Tensor new_float32(const Tensor& tensor, Sizes sizes) {
   return new_empty(tensor, sizes, aoti_torch_dtype_float32());
 }

@@ -24,6 +24,9 @@ MutableTensorView output_view(std::string_view name, const Tensor& tensor);
 
 /// Uninitialised and contiguous, whatever the strides of `tensor`.
 Tensor new_like(const Tensor& tensor);
+/// The same, if `tensor` is given; `view` receives its view.
+Tensor new_result(const Tensor& tensor, MutableTensorView& view);
+OptionalTensor new_result(const OptionalTensor& tensor, std::optional<MutableTensorView>& view);
 /// Uninitialised, fp32, and on the device of `tensor`.
 Tensor new_float32(const Tensor& tensor, Sizes sizes);
 Tensor new_float32(const Tensor& tensor, Sizes sizes, Sizes strides);
