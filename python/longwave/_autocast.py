@@ -1,23 +1,22 @@
 """The autocast rule, which is that of PyTorch's own attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def is_autocast_enabled_for(x: Tensor) -> bool:
-    return torch.is_autocast_enabled("cuda" if getattr(x, "is_cuda", False) else "cpu")
-
-
-def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+def autocast(*tensors: Any) -> tuple[Any, ...]:
     """Casts to the autocast dtype of the tensors' device. Outside autocast it changes nothing.
 
-    What is not a tensor passes, for the operator to refuse by name.
+    What is not a tensor passes: it is absent, or for the operator to refuse by name.
     """
-    if not is_autocast_enabled_for(tensors[0]):
+    device_type = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
+    if not torch.is_autocast_enabled(device_type):
         return tensors
-    dtype = torch.get_autocast_dtype("cuda" if getattr(tensors[0], "is_cuda", False) else "cpu")
+    dtype = torch.get_autocast_dtype(device_type)
     return tuple(
         x.to(dtype) if isinstance(x, Tensor) and x.dtype in _CASTABLE else x for x in tensors
     )

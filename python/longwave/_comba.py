@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from longwave._autocast import autocast, is_autocast_enabled_for
+from longwave._autocast import autocast
 from longwave._library import declare
 
 Read = Literal["after_decay", "before_decay"]
@@ -92,9 +92,8 @@ def token_arguments(
     """The leading arguments that all Comba operators share, after autocast."""
     if read not in ("after_decay", "before_decay"):
         raise ValueError(f"read: expected 'after_decay' or 'before_decay', got {read!r}")
-    if is_autocast_enabled_for(q):
-        q, k, v = autocast(q, k, v)
-        p = None if p is None else autocast(q, p)[1]
+    if torch._C._is_any_autocast_enabled():  # the quickest test, for decoding
+        q, k, v, p = autocast(q, k, v, p)
     return q, k, v, p, beta, g, scale, read == "before_decay", l2norm
 
 

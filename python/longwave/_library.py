@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch._C import (  # type: ignore[attr-defined, unused-ignore]
-    _any_requires_grad,
     _are_functorch_transforms_active,
     _AutoDispatchBelowAutograd,
 )
@@ -94,6 +93,7 @@ def _autograd_kernel(
     arguments = operator._schema.arguments
     defaults = tuple(x.default_value for x in arguments)
     written = [i for i, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write]
+    tensors = [i for i, x in enumerate(arguments) if "Tensor" in str(x.type)]
     dispatch = operator._op  # without the frame of OpOverload.__call__
 
     def run(*args: Any) -> Any:
@@ -102,8 +102,6 @@ def _autograd_kernel(
 
     def differentiate(*args: Any) -> Any:
         refuse_transforms(name, args)
-        # The dispatcher omits trailing arguments that have their default values.
-        args += defaults[len(args) :]
         if written:
             return call_in_place(name, run, args, written)
         if formula is None:
@@ -111,17 +109,23 @@ def _autograd_kernel(
         return formula.apply(*args)  # type: ignore[no-untyped-call, unused-ignore]
 
     def kernel(*args: Any) -> Any:
-        if is_grad_enabled() and _any_requires_grad(*args):
-            return differentiate(*args)
+        # The dispatcher omits trailing arguments that have their default values.
+        args += defaults[len(args) :]
+        if is_grad_enabled():
+            for i in tensors:
+                if args[i] is not None and args[i].requires_grad:
+                    return differentiate(*args)
         if forward_ad._current_level >= 0:
             refuse_transforms(name, args)
-        if is_inference_mode_enabled():  # which is below autograd already
+        # Inference mode is below autograd already. The guard holds for its lifetime, and `with`
+        # would double its cost.
+        guard = None if is_inference_mode_enabled() else _AutoDispatchBelowAutograd()
+        try:
             result = dispatch(*args)
-        else:
-            with _AutoDispatchBelowAutograd():
-                result = dispatch(*args)
+        finally:
+            del guard
         for i in written:
-            if i < len(args) and args[i] is not None:
+            if args[i] is not None:
                 mark_written(name, args[i])
         return result
 
