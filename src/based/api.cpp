@@ -25,7 +25,7 @@ std::int64_t check_tokens(const Args& args) {
       .has_dtype_of(q)
       .is_on_device_of(q);
   Argument("o", args.o).is_like(v);
-  return check_sequences(args.q, args.cu_seqlens);
+  return check_sequences(q, args.cu_seqlens);
 }
 
 template <class View, class Args>
@@ -115,9 +115,7 @@ struct BasedStep {
   static void check(const Args& args) {
     const std::int64_t requests = check_tokens(based::as_call(args));
     check_states("state", std::optional(args.state), args.state_indices ? kAny : requests, args);
-    if (args.state_indices) {
-      check_state_indices(args.q, requests, *args.state_indices);
-    }
+    check_slots(Argument("q", args.q), requests, args.state_indices);
   }
 
   static void check_values(const Args& args, const Context& context) {

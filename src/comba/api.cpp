@@ -60,7 +60,7 @@ std::int64_t check_tokens(const Args& args) {
         .is_on_device_of(q);
   }
   check_raw_gates(args.raw_gates, v, value_heads);
-  return check_sequences(args.q, args.cu_seqlens);
+  return check_sequences(q, args.cu_seqlens);
 }
 
 template <class View, class Args>
@@ -74,19 +74,6 @@ void check_states(std::string_view name, const std::optional<View>& states, std:
   }
 }
 
-/// A gradient is given if and only if what it belongs to is.
-void check_gradient_of(std::string_view name, const std::optional<TensorView>& input,
-                       std::string_view gradient_name,
-                       const std::optional<MutableTensorView>& gradient) {
-  if (input && gradient) {
-    Argument(gradient_name, *gradient).is_like(Argument(name, *input));
-  } else if (input) {
-    reject(gradient_name, concat("a tensor with ", name), "none");
-  } else if (gradient) {
-    reject(gradient_name, concat("none without ", name), "a tensor");
-  }
-}
-
 /// A call that advances a pool in place.
 void check_in_place(const comba::Forward& args) {
   const Argument q("q", args.q);
@@ -97,15 +84,7 @@ void check_in_place(const comba::Forward& args) {
                                    args.q.shape[3], args.v.shape[3]})
       .is_floating()
       .is_on_device_of(q);
-  if (args.state_indices) {
-    check_state_indices(args.q, sequences, *args.state_indices);
-  }
-  if (args.has_state) {
-    Argument("has_state", *args.has_state)
-        .has_shape("(N)", {sequences})
-        .has_dtype(DType::kBool)
-        .is_on_device_of(q);
-  }
+  check_slots(q, sequences, args.state_indices, args.has_state);
   if (args.write_indices) {
     Argument("write_indices", *args.write_indices)
         .has_shape("(B, T)", {args.q.shape[0], args.q.shape[1]})

@@ -1,61 +1,14 @@
-// The tensors of gates, as every kernel reads and writes them, and the activation of raw gates.
+// The activation of raw gates.
 #pragma once
 
 #include <cstdint>
 #include <numbers>
 
-#include "common/strided.h"
+#include "device/float_tensor.cuh"
 #include "device/numeric.cuh"
 #include "longwave/comba.h"
 
 namespace longwave::comba {
-
-/// A tensor of up to three axes, of fp32 or of the call's 16-bit type. Loading is apart from
-/// converting, so that several loads can be in flight.
-struct GateTensor {
-  Strided values;
-  bool is_float;
-
-  explicit GateTensor(const TensorView& view)
-      : values(view), is_float(view.dtype == DType::kFloat32) {}
-
-  [[nodiscard]] __device__ bool exists() const { return values.data != nullptr; }
-
-  [[nodiscard]] __device__ std::uint32_t load(int i, int j = 0, int k = 0) const {
-    return load_element(values.index(i, j, k));
-  }
-  [[nodiscard]] __device__ std::uint32_t load_element(std::int64_t index) const {
-    return is_float ? static_cast<const std::uint32_t*>(values.data)[index]
-                    : static_cast<const std::uint16_t*>(values.data)[index];
-  }
-
-  [[nodiscard]] __device__ float convert(std::uint32_t bits, bool is_half) const {
-    const float narrow = unpack(bits, is_half).x;
-    return is_float ? __uint_as_float(bits) : narrow;
-  }
-  template <class T>
-  [[nodiscard]] __device__ float convert(std::uint32_t bits) const {
-    return convert(bits, kIsFloat16<T>);
-  }
-};
-
-/// The same for results.
-struct MutableGateTensor {
-  MutableStrided values;
-  bool is_float;
-
-  explicit MutableGateTensor(const MutableTensorView& view)
-      : values(view), is_float(view.dtype == DType::kFloat32) {}
-
-  template <class T>
-  __device__ void store(int i, int j, int k, float x) const {
-    if (is_float) {
-      *values.at<float>(i, j, k) = x;
-    } else {
-      *values.at<T>(i, j, k) = static_cast<T>(x);
-    }
-  }
-};
 
 /// Keeps its relative precision for a very negative x, which is where a head remembers longest.
 __device__ inline float softplus(float x) {
@@ -88,7 +41,7 @@ struct GateActivation {
     std::uint32_t dt_bias = 0;
   };
 
-  GateTensor a_log, dt_bias;
+  FloatTensor a_log, dt_bias;
   float beta_max;
 
   explicit GateActivation(const CombaRawGates& raw)

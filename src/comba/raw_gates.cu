@@ -12,9 +12,9 @@ constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kBlockRows = 64;
 
 struct Params {
-  GateTensor g, beta;
+  FloatTensor g, beta;
   GateActivation activation;
-  MutableGateTensor d_g, d_beta, d_a_log, d_dt_bias;
+  MutableFloatTensor d_g, d_beta, d_a_log, d_dt_bias;
   MutableStrided g_buffer, beta_buffer;  ///< fp32: the activated gates, or their gradients
   float2* partial_sums;                  ///< (row blocks, heads), for A_log and dt_bias
   std::int64_t rows;                     ///< B T
@@ -105,13 +105,13 @@ __global__ void reduce_head_gradients(const __grid_constant__ Params params) {
 }
 
 Params make_params(const CombaBackwardArgs& args, const GateBuffers& buffers) {
-  return {.g = GateTensor(args.g),
-          .beta = GateTensor(args.beta),
+  return {.g = FloatTensor(args.g),
+          .beta = FloatTensor(args.beta),
           .activation = GateActivation(args.raw_gates),
-          .d_g = MutableGateTensor(args.d_g),
-          .d_beta = MutableGateTensor(args.d_beta),
-          .d_a_log = MutableGateTensor(args.d_a_log.value_or(MutableTensorView{})),
-          .d_dt_bias = MutableGateTensor(args.d_dt_bias.value_or(MutableTensorView{})),
+          .d_g = MutableFloatTensor(args.d_g),
+          .d_beta = MutableFloatTensor(args.d_beta),
+          .d_a_log = MutableFloatTensor(args.d_a_log.value_or(MutableTensorView{})),
+          .d_dt_bias = MutableFloatTensor(args.d_dt_bias.value_or(MutableTensorView{})),
           .g_buffer = MutableStrided(buffers.g),
           .beta_buffer = MutableStrided(buffers.beta),
           .rows = args.g.shape[0] * args.g.shape[1],

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 #include <type_traits>
+#include <vector>
 
 #include "common/slots.h"
 #include "common/views.h"
@@ -26,6 +27,12 @@ auto& element(const BasicTensorView<Void>& view) {
 /// Of a view with one axis left, and as many leading `values` as it is long.
 void load_row(const TensorView& row, std::span<float> values);
 void store_row(const MutableTensorView& row, std::span<const float> values);
+
+inline std::vector<float> vector_of(const TensorView& row) {
+  std::vector<float> x(row.shape[0]);
+  load_row(row, x);
+  return x;
+}
 
 /// Zeroes the tokens of a tensor (B, T, H, D) that no sequence writes: those past the end of
 /// `cu_seqlens`, and those of sequences without a slot.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -26,6 +27,8 @@ class Matrix {
   std::int64_t columns_;
   Vector values_;
 };
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 inline float dot(std::span<const float> x, std::span<const float> y) {
   float sum = 0;

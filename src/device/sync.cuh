@@ -43,4 +43,11 @@ __device__ inline void pdl_wait() {
 #endif
 }
 
+/// The first line of a kernel that only hides the latency of launches. In this order, the next
+/// kernel starts when all but this one have ended, which another library's may rely on.
+__device__ inline void pdl_wait_and_launch_dependents() {
+  pdl_wait();
+  pdl_launch_dependents();
+}
+
 }  // namespace longwave

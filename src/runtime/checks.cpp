@@ -150,4 +150,16 @@ const Argument& Argument::is_like(const Argument& other) const {
   return has_shape_of(other).has_dtype_of(other).is_on_device_of(other);
 }
 
+void check_gradient_of(std::string_view name, const std::optional<TensorView>& input,
+                       std::string_view gradient_name,
+                       const std::optional<MutableTensorView>& gradient) {
+  if (input && gradient) {
+    Argument(gradient_name, *gradient).is_like(Argument(name, *input));
+  } else if (input) {
+    reject(gradient_name, concat("a tensor with ", name), "none");
+  } else if (gradient) {
+    reject(gradient_name, concat("none without ", name), "a tensor");
+  }
+}
+
 }  // namespace longwave

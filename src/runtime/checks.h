@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -55,9 +56,17 @@ class Argument {
   /// Has its shape, dtype and device.
   const Argument& is_like(const Argument& other) const;
 
+  [[nodiscard]] std::string_view name() const { return name_; }
+  [[nodiscard]] std::int64_t extent(int axis) const { return view_.shape[axis]; }
+
  private:
   std::string_view name_;
   TensorView view_;
 };
+
+/// A gradient is given if and only if what it belongs to is, and is like it.
+void check_gradient_of(std::string_view name, const std::optional<TensorView>& input,
+                       std::string_view gradient_name,
+                       const std::optional<MutableTensorView>& gradient);
 
 }  // namespace longwave

@@ -27,6 +27,11 @@ std::span<std::byte> aligned_part(void* data, std::size_t bytes) {
   return {static_cast<std::byte*>(data), bytes};
 }
 
+bool has_whole_vectors(const TensorView& view) {
+  return has_aligned_rows(view) &&
+         view.shape[view.rank - 1] * element_bytes(view.dtype) % kRowAlignment == 0;
+}
+
 /// Calls `compute` once for each key and thread. Each call site has its own table, without a lock.
 template <class Key, class Compute>
 auto memoised(const Key& key, Compute compute) {
@@ -100,18 +105,28 @@ MutableTensorView GpuCall::allocate_like(const TensorView& model) {
 }
 
 TensorView GpuCall::aligned_input(const TensorView& view) {
-  if (is_empty(view) || has_aligned_rows(view)) {
-    return view;
-  }
-  const MutableTensorView copy = allocate_like(view);
-  launch_strided_copy(view, copy, *this);
-  return copy;
+  return is_empty(view) || has_aligned_rows(view) ? view : copied_input(view);
 }
 
 MutableTensorView GpuCall::aligned_output(const MutableTensorView& view) {
-  if (is_empty(view) || has_aligned_rows(view)) {
-    return view;
-  }
+  return is_empty(view) || has_aligned_rows(view) ? view : copied_output(view);
+}
+
+void GpuCall::pad_one(TensorView& view) {
+  view = is_empty(view) || has_whole_vectors(view) ? view : copied_input(view);
+}
+
+void GpuCall::pad_one(MutableTensorView& view) {
+  view = is_empty(view) || has_whole_vectors(view) ? view : copied_output(view);
+}
+
+TensorView GpuCall::copied_input(const TensorView& view) {
+  const MutableTensorView copy = allocate_like(view);
+  launch_padded_copy(view, copy, *this);
+  return copy;
+}
+
+MutableTensorView GpuCall::copied_output(const MutableTensorView& view) {
   const MutableTensorView copy = allocate_like(view);
   pending_copies_.emplace_back(copy, view);
   return copy;

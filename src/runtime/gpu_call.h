@@ -72,6 +72,13 @@ class GpuCall {
     (align_one(views), ...);
   }
 
+  /// The same, for kernels that access only whole 16-byte vectors: a row that ends inside one is
+  /// copied too. An input's last vector is filled with zeros.
+  template <class... Views>
+  void pad(Views&... views) {
+    (pad_one(views), ...);
+  }
+
   template <class Params>
   void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params) {
     enqueue(reinterpret_cast<const void*>(kernel), shape, std::as_bytes(std::span(&params, 1)));
@@ -95,6 +102,11 @@ class GpuCall {
       align_one(*view);
     }
   }
+
+  void pad_one(TensorView& view);
+  void pad_one(MutableTensorView& view);
+  TensorView copied_input(const TensorView& view);
+  MutableTensorView copied_output(const MutableTensorView& view);
 
   void* allocate_bytes(std::size_t bytes);
   void enqueue(const void* kernel, const LaunchShape& shape, std::span<const std::byte> params);

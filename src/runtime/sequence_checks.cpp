@@ -8,30 +8,40 @@
 
 namespace longwave {
 
-std::int64_t check_sequences(const TensorView& q, const std::optional<TensorView>& cu_seqlens) {
-  if (q.shape[0] > kMaxTokens || q.shape[1] > kMaxTokens) {
-    reject("q", "B and T of at most 2^30", concat(q.shape[0], " and ", q.shape[1]));
+std::int64_t check_sequences(const Argument& tokens, const std::optional<TensorView>& cu_seqlens) {
+  const std::int64_t batch = tokens.extent(0);
+  if (batch > kMaxTokens || tokens.extent(1) > kMaxTokens) {
+    reject(tokens.name(), "B and T of at most 2^30", concat(batch, " and ", tokens.extent(1)));
   }
   if (!cu_seqlens) {
-    return q.shape[0];
+    return batch;
   }
   Argument("cu_seqlens", *cu_seqlens)
       .has_shape("(N + 1)", {kAny})
       .has_width("N + 1", 1, kMaxTokens)
       .is_integer()
-      .is_on_device_of(Argument("q", q));
-  if (q.shape[0] != 1) {
-    reject("q", "B = 1 with cu_seqlens", q.shape[0]);
+      .is_on_device_of(tokens);
+  if (batch != 1) {
+    reject(tokens.name(), "B = 1 with cu_seqlens", batch);
   }
   return cu_seqlens->shape[0] - 1;
 }
 
-void check_state_indices(const TensorView& q, std::int64_t sequences,
-                         const TensorView& state_indices) {
-  Argument("state_indices", state_indices)
-      .has_shape(sequences == q.shape[0] ? "(B)" : "(N)", {sequences})
-      .is_integer()
-      .is_on_device_of(Argument("q", q));
+void check_slots(const Argument& tokens, std::int64_t sequences,
+                 const std::optional<TensorView>& state_indices,
+                 const std::optional<TensorView>& has_state) {
+  if (state_indices) {
+    Argument("state_indices", *state_indices)
+        .has_shape(sequences == tokens.extent(0) ? "(B)" : "(N)", {sequences})
+        .is_integer()
+        .is_on_device_of(tokens);
+  }
+  if (has_state) {
+    Argument("has_state", *has_state)
+        .has_shape("(N)", {sequences})
+        .has_dtype(DType::kBool)
+        .is_on_device_of(tokens);
+  }
 }
 
 std::int64_t check_cu_seqlens_values(const TensorView& cu_seqlens, std::int64_t tokens,

@@ -9,4 +9,7 @@ namespace longwave {
 /// at least one axis and are not empty.
 void launch_strided_copy(const TensorView& source, const MutableTensorView& target, GpuCall& call);
 
+/// The same into a PaddedLayout, whose padding it zeroes.
+void launch_padded_copy(const TensorView& source, const MutableTensorView& target, GpuCall& call);
+
 }  // namespace longwave

@@ -75,10 +75,10 @@ void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
       .d_keys = {MutableStrided(key_parts(args.d_q, heads, call)),
                  MutableStrided(key_parts(args.d_k, heads, call)),
                  MutableStrided(args.p ? key_parts(d_p, heads, call) : d_p)},
-      .g = GateTensor(args.g),
-      .beta = GateTensor(args.beta),
-      .d_g = MutableGateTensor(gate_parts(args.d_g, slices, call)),
-      .d_beta = MutableGateTensor(args.d_beta),
+      .g = FloatTensor(args.g),
+      .beta = FloatTensor(args.beta),
+      .d_g = MutableFloatTensor(gate_parts(args.d_g, slices, call)),
+      .d_beta = MutableFloatTensor(args.d_beta),
       .states = allocate_chunk_states(args, call),
       .d_states = allocate_chunk_states(args, call),
       .heads = static_cast<int>(heads),
@@ -101,7 +101,7 @@ void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
       params,
       {MutableStrided(args.d_q), MutableStrided(args.d_k), MutableStrided(d_p)},
       MutableStrided(args.d_v),
-      MutableGateTensor(args.d_g),
+      MutableFloatTensor(args.d_g),
       static_cast<int>(batch),
       static_cast<int>(length)};
   const auto blocks = [](std::int64_t threads) {

@@ -30,7 +30,7 @@ class LaneGates {
  public:
   /// Tokens past the span's end get g = beta = 0, and so leave the state alone.
   template <class T>
-  __device__ void load(const GateTensor& g, const GateTensor& beta, const Span& span, int head,
+  __device__ void load(const FloatTensor& g, const FloatTensor& beta, const Span& span, int head,
                        const HeadActivation& activation = {}) {
     std::uint32_t bits[2][2];
 #pragma unroll

@@ -40,9 +40,9 @@ struct GradientParams {
   Strided raw_keys[kRoles];       ///< before any l2norm
   Strided values[kRoles];         ///< dO, Y and applied * Z
   MutableStrided d_keys[kRoles];  ///< by value head
-  GateTensor g, beta;
-  MutableGateTensor d_g;  ///< by value head and slice
-  MutableGateTensor d_beta;
+  FloatTensor g, beta;
+  MutableFloatTensor d_g;  ///< by value head and slice
+  MutableFloatTensor d_beta;
   ChunkStates states, d_states;
   int heads;
   int heads_per_key;

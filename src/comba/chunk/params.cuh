@@ -52,7 +52,7 @@ struct PassTensors {
 };
 
 struct ChunkParams {
-  GateTensor g, beta;
+  FloatTensor g, beta;
   GateActivation activation;
   SegmentStates states;
   States final;
@@ -86,8 +86,8 @@ ChunkParams make_params(const Args& args, const SegmentStates& states, const Sta
                         bool prepares, GpuCall& call) {
   const float scale = args.scale.value();
   const bool is_usual = scale > 0x1p-20F && scale < 0x1p20F;
-  return {.g = GateTensor(args.g),
-          .beta = GateTensor(args.beta),
+  return {.g = FloatTensor(args.g),
+          .beta = FloatTensor(args.beta),
           .activation = GateActivation(args.raw_gates),
           .states = states,
           .final = final,

@@ -12,7 +12,7 @@ struct ReduceParams {
   GradientParams parts;
   MutableStrided d_keys[kRoles];
   MutableStrided d_v;
-  MutableGateTensor d_g;
+  MutableFloatTensor d_g;
   int batch;
   int tokens;
 };

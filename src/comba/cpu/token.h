@@ -12,15 +12,7 @@
 
 namespace longwave::comba {
 
-inline Vector vector_of(const TensorView& row) {
-  Vector x(row.shape[0]);
-  load_row(row, x);
-  return x;
-}
-
 inline float l2norm_factor(const Vector& x) { return 1 / std::sqrt(dot(x, x) + kL2NormEpsilon); }
-
-inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 /// A token's gates, and their derivatives by the numbers that the call holds.
 struct ActivatedGates {

@@ -52,7 +52,7 @@ void launch_as(RecurrentParams params, int heads, int sequences, bool pdl, GpuCa
     const dim3 grid(ceil_div(params.value_dim, kBlockColumns), heads,
                     std::min(sequences - params.first_sequence, kMaxGridDepth));
     call.launch(comba_recurrent<Layout, OneToken>,
-                {.grid = grid, .threads = kRecurrentThreads, .pdl = pdl}, params);
+                {.grid = grid, .threads = kRecurrentThreads, .pdl = pdl || OneToken}, params);
   }
 }
 
@@ -66,8 +66,8 @@ void launch(const Forward& args, int max_tokens, bool beside_chunk, GpuCall& cal
       .v = Channels(args.v),
       .p = Channels(args.p.value_or(args.k)),
       .o = Channels(args.o),
-      .beta = GateTensor(args.beta),
-      .g = GateTensor(args.g),
+      .beta = FloatTensor(args.beta),
+      .g = FloatTensor(args.g),
       .activation = GateActivation(args.raw_gates),
       .sequences = Sequences(args.v, args.cu_seqlens),
       .slots = args.slots(),

@@ -27,7 +27,7 @@ namespace longwave::comba {
 struct RecurrentParams {
   Channels<const void> q, k, v, p;
   Channels<void> o;
-  GateTensor beta, g;
+  FloatTensor beta, g;
   GateActivation activation;
   Sequences sequences;
   Slots slots;
@@ -215,6 +215,9 @@ inline constexpr int kMinBlocks =
 template <class Layout, bool OneToken>
 __global__ void __launch_bounds__(kRecurrentThreads, kMinBlocks<Layout, OneToken>)
     comba_recurrent(const __grid_constant__ RecurrentParams params) {
+  if constexpr (OneToken) {
+    pdl_wait_and_launch_dependents();
+  }
   run_sequence<Layout, OneToken>(params, params.first_sequence + static_cast<int>(blockIdx.z),
                                  static_cast<int>(blockIdx.y));
   // Beside the chunk kernel, one block waits, so that this kernel's end implies that one's.
