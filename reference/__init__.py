@@ -6,6 +6,15 @@ root of the repository with `python -m`.
 
 from reference.based import based, parallel_based
 from reference.comba import comba, comba_forward
+from reference.layer import gated_rms_norm, short_conv
 from reference.video import causal_video_cache_attention
 
-__all__ = ["based", "causal_video_cache_attention", "comba", "comba_forward", "parallel_based"]
+__all__ = [
+    "based",
+    "causal_video_cache_attention",
+    "comba",
+    "comba_forward",
+    "gated_rms_norm",
+    "parallel_based",
+    "short_conv",
+]

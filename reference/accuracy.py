@@ -7,6 +7,8 @@ from torch import Tensor
 COMBA_LIMITS = {torch.bfloat16: 8e-3, torch.float16: 2e-3, torch.float32: 1e-4}
 BASED_LIMITS = {torch.bfloat16: 6e-3, torch.float16: 2e-3, torch.float32: 1e-4}
 VIDEO_LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-4}
+# The convolution and the norm round once.
+ROUNDING_LIMITS = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 
 # A fault at one seam vanishes in the error of a long output, so each block of tokens of each head
 # has a limit too. A block averages fewer roundings, hence the slack.

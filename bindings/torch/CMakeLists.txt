@@ -1,7 +1,8 @@
 python_package_dir(torch_dir torch)
 
 add_library(longwave_torch MODULE
-  allocation.cpp based.cpp comba.cpp errors.cpp frame_cache.cpp tensors.cpp video.cpp)
+  allocation.cpp based.cpp comba.cpp conv.cpp errors.cpp frame_cache.cpp norm.cpp tensors.cpp
+  video.cpp)
 # It needs no search path: PyTorch's libraries are loaded before it.
 set_target_properties(longwave_torch PROPERTIES CXX_VISIBILITY_PRESET hidden SKIP_BUILD_RPATH ON)
 target_compile_definitions(longwave_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)  # 2.10

@@ -1,6 +1,9 @@
 """Names an argument that should be a tensor. Quick calls ask only once they have failed."""
 
+import torch
 from torch import Tensor
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def require_tensors(**arguments: object) -> None:

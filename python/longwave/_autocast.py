@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+from longwave._arguments import FLOAT_TYPES
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
@@ -18,5 +18,5 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
         return tensors
     dtype = torch.get_autocast_dtype(device_type)
     return tuple(
-        x.to(dtype) if isinstance(x, Tensor) and x.dtype in _CASTABLE else x for x in tensors
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOAT_TYPES else x for x in tensors
     )

@@ -35,10 +35,13 @@ torch.ops.load_library(_PATH)  # type: ignore[no-untyped-call, unused-ignore]
 _library = torch.library.Library("longwave", "FRAGMENT")  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def define(name: str, kernel: Function) -> None:
-    """Makes an annotated Python function an operator, opaque to compilers. `declare` it too."""
-    schema = torch.library.infer_schema(kernel, mutates_args=(), op_name=name)
-    torch.library.define(f"longwave::{name}", schema.removeprefix(name), lib=_library)
+def define(name: str, kernel: Function, schema: str | None = None) -> None:
+    """Makes a Python function an operator, opaque to compilers. `declare` it too.
+
+    By default the schema follows from the function's annotations.
+    """
+    schema = schema or torch.library.infer_schema(kernel, mutates_args=())
+    torch.library.define(f"longwave::{name}", schema, lib=_library)
     torch.library.impl(f"longwave::{name}", "CompositeExplicitAutograd", kernel, lib=_library)
 
 

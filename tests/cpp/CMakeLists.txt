@@ -16,7 +16,9 @@ add_executable(longwave_tests
   context_test.cpp
   float16_test.cpp
   frame_cache_test.cpp
+  gated_rms_norm_test.cpp
   settings_test.cpp
+  short_conv_test.cpp
   video_schedule_test.cpp
   video_test.cpp
   views_test.cpp)

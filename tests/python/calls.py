@@ -43,6 +43,14 @@ def based(x):
     return longwave.parallel_based(x, x, x)
 
 
+def short_conv(x):
+    return longwave.short_conv(x[:, :, 0], x[0, :, 0].mT, x[0, 0, 0])[:, :, None]
+
+
+def norm(x):
+    return longwave.gated_rms_norm(x, x, x[0, 0, 0])
+
+
 def history(x):
     table = torch.zeros(1, 1, dtype=torch.int32, device=x.device)
     return 2 * x, 3 * x, table, table[0] + 1, TOKENS
@@ -72,6 +80,7 @@ def frame_cache(cache, x):
 
 
 NAMES = ["comba", "raw_comba", "based", "video", "flat_cache", "delta_rule", "frame_cache"]
+NAMES += ["short_conv", "norm"]
 
 
 class Residual(torch.nn.Module):
@@ -111,8 +120,13 @@ def based_step(x, state):
     return longwave.based_step(x, x, x, state=state)
 
 
+def conv_step(x, state):
+    return longwave.short_conv(x[:, :, 0], x[0, :, 0].mT, state=state)
+
+
 STATE_SHAPES = {
     comba_step: (1, 1, WIDTH, WIDTH),
     comba_prefill: (1, 1, WIDTH, WIDTH),
     based_step: (1, 1, 153, WIDTH + 1),
+    conv_step: (1, WIDTH, TOKENS - 1),
 }

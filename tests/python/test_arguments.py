@@ -12,7 +12,7 @@ from longwave import compat, distributed
 
 X = activations()
 CACHE, LAYER = calls.new_cache(X), longwave.nn.BasedLinearAttention(16, 16, 1, 1)
-STEP_STATE, PREFILL_STATE, BASED_STATE = map(torch.zeros, calls.STATE_SHAPES.values())
+STEP_STATE, PREFILL_STATE, BASED_STATE, CONV_STATE = map(torch.zeros, calls.STATE_SHAPES.values())
 VALUES = {
     **dict.fromkeys(["q", "k", "v", "p", "k_new", "v_new"], X),
     **dict(
@@ -25,7 +25,7 @@ OPTIONAL = {"initial_state", "cu_seqlens", "state_indices", "frame_bias"}
 SERVING = {"A_log", "dt_bias", "has_state", "checkpoints", "write_indices", "out"}
 CALLS = [
     *(getattr(longwave, name) for name in longwave.__all__),
-    *(getattr(compat, name) for name in compat.__all__ if name != "patch"),
+    *(getattr(compat, name) for name in compat.__all__ if name not in ("accelerate", "patch")),
     *(getattr(distributed, name) for name in distributed.__all__),
     *(CACHE.attend, CACHE.snapshot().attend, CACHE.append, CACHE.rewrite),
     *(LAYER.forward, LAYER.prefill, LAYER.step),
@@ -40,7 +40,7 @@ def forget_failed_compilations():
 
 
 @pytest.mark.parametrize(
-    "call", filter(inspect.isroutine, CALLS), ids=lambda f: f"{f.__module__}.{f.__name__}"
+    "call", [*filter(inspect.isroutine, CALLS)], ids=lambda f: f"{f.__module__}.{f.__name__}"
 )
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
 @pytest.mark.usefixtures("group_of_one")
@@ -51,6 +51,10 @@ def test_what_is_no_tensor_is_named(call, autocast, capfd):
         good["state"] = STEP_STATE
     if call is longwave.comba_prefill:
         good |= {"state": PREFILL_STATE, **calls.packed_rows(X)}
+    if call is longwave.short_conv:
+        good |= {"weight": X[0, :, 0].mT, "bias": X[0, 0, 0], "state": CONV_STATE}
+    if call is longwave.gated_rms_norm:
+        good |= {"gate": good["x"], "weight": X[0, 0, 0]}
     # compat ignores A_log and dt_bias unless a flag asks for them.
     optional = OPTIONAL if call.__name__ in compat.__all__ else OPTIONAL | SERVING
     for name, parameter in parameters.items():
@@ -71,7 +75,7 @@ def test_a_compiled_call_names_it_too():
 
 
 @pytest.mark.parametrize("step", calls.STATE_SHAPES)
-@pytest.mark.parametrize("axis", [0, 2, 3])
+@pytest.mark.parametrize("axis", [0, -2, -1])
 def test_a_state_that_overlaps_itself_is_refused(step, axis, device):
     state = torch.zeros(2, *calls.STATE_SHAPES[step][1:], device=device)
     with pytest.raises(ValueError, match=r"^state: expected"):

@@ -64,7 +64,17 @@ def flat_cache(x):
     return call, [x, x, x, cache, cache]
 
 
-@pytest.mark.parametrize("make", [comba, raw_comba, based, video, frame_cache, flat_cache])
+def conv(x):
+    return longwave.short_conv, [x[:, :, 0], x[0, :, 0].mT, x[0, 0, 0]]
+
+
+def norm(x):
+    return longwave.gated_rms_norm, [x, x, x[0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "make", [comba, raw_comba, based, video, frame_cache, flat_cache, conv, norm]
+)
 def test_both_passes(make, device):
     call, args = make(activations(device))
 
@@ -82,10 +92,10 @@ def test_steps_write_their_states(device):
     x = activations(device)
     gates, indices = calls.gates(x), calls.packed_rows(x)
 
-    def call(step_state, prefill_state, based_state):
+    def call(step_state, prefill_state, based_state, conv_state):
         o = longwave.comba_step(x, x, x, None, **gates, state=step_state)
         prompt = longwave.comba_prefill(x, x, x, None, **gates, state=prefill_state, **indices)
-        return o, prompt, calls.based_step(x, based_state)
+        return o, prompt, calls.based_step(x, based_state), calls.conv_step(x, conv_state)
 
     def results(function):
         states = [torch.ones(shape, device=device) for shape in calls.STATE_SHAPES.values()]

@@ -5,6 +5,7 @@ Inputs and references stay on the CPU, so the sanitizer sees little but the libr
 
 import based_cases
 import comba_cases
+import layer_cases
 import pytest
 import reference
 import serving_cases as serving
@@ -178,6 +179,33 @@ def test_comba_backward_with_raw_gates_and_then_with_garbage_bounds(dtype):
     got = raw_gates.ours(arguments, "cuda")
     raw_gates.ours(arguments | {"cu_seqlens": torch.tensor([-4, 2**40, 7, -1])}, "cuda")
     raw_gates.assert_all_accurate(got, raw_gates.exact_terms(arguments))
+
+
+@layer_cases.every_dtype
+@pytest.mark.parametrize("shape", [(7, 8, 4), (200, 136, 4), (70, 21, 2)], ids=str)
+def test_short_conv_and_then_with_garbage_indices(shape, dtype):
+    (length, channels, width), normal = shape, inputs.Random("cpu", seed=0).normal
+    x = normal(1, channels, length, dtype=dtype).mT
+    tensors = [y.cuda() for y in (x, normal(channels, width), normal(channels))]
+    bounds = torch.tensor([0, 3, 3, length - 1]).cuda()
+    functions = longwave.short_conv, reference.short_conv
+    layer_cases.check_both_passes(*functions, tensors, cu_seqlens=bounds)
+    guarded = torch.ones(5, channels, width - 1).cuda()
+    for garbage in ([-4, 2**40, 7, -1], [0, length, 0, length], bounds.tolist()):
+        options = {"cu_seqlens": torch.tensor(garbage).cuda()}
+        layer_cases.results(longwave.short_conv, tensors, x, **options)
+        for slots in ([3, -2, 2**40], [2, 0, 2]):
+            options["state_indices"] = torch.tensor(slots).cuda()
+            longwave.short_conv(*tensors, state=guarded[1:-1], **options)
+    assert (guarded.cpu()[[0, -1]] == 1).all()
+
+
+@layer_cases.every_dtype
+@pytest.mark.parametrize("shape", [(1, 8), (70, 3, 128), (5, 100), (3, 1100)], ids=str)
+def test_gated_rms_norm(shape, dtype):
+    normal = inputs.Random("cpu", seed=0).normal
+    tensors = [normal(*sizes, dtype=dtype).cuda() for sizes in (shape, shape, shape[-1:])]
+    layer_cases.check_both_passes(longwave.gated_rms_norm, reference.gated_rms_norm, tensors)
 
 
 @pytest.mark.parametrize(
