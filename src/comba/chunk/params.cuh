@@ -159,8 +159,9 @@ struct BetaFactors {
 struct PassTraits {
   using Params = ChunkParams;
 
-  /// Knows raw gates, a tile scheduler's table, pools of states and checkpoints.
-  static constexpr bool kForward = true;
+  static constexpr bool kForward = true;  ///< knows raw gates, and a tile scheduler's table
+  /// Knows checkpoints and 16-bit states, and moves states in vectors. Only varlen calls need it.
+  static constexpr bool kPools = true;
   static constexpr bool kQueries = false;  ///< loads Q and forms A
   static constexpr bool kStoresResult = true;
   static constexpr bool kSummary = false;     ///< finds what segments do to a state (segments.h)

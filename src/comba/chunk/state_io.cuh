@@ -153,10 +153,11 @@ __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& param
   } else if constexpr (!Pass::kSummary) {
     const StateMatrix copy =
         states.initial_copies(segment.reads_slot ? segment.to_split : -1, work.head);
-    load_matrix<true>(state, states, first_column,
-                      segment.from_split >= 0 ? states.at_splits(segment.from_split, work.head)
-                      : copy.data != nullptr  ? copy
-                                              : initial);
+    load_matrix<Pass::kPools>(state, states, first_column,
+                              segment.from_split >= 0
+                                  ? states.at_splits(segment.from_split, work.head)
+                              : copy.data != nullptr ? copy
+                                                     : initial);
   } else if (first_column < 0) {
 #pragma unroll
     for (int i = 0; i < Frags; ++i) {
@@ -172,16 +173,16 @@ __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& param
 template <class Pass, int Frags, class Step>
 __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const ChunkParams& params,
                                             const WorkItem& work, int first_column, Step step) {
-  constexpr bool kOutput = Pass::kForward && !Pass::kSummary;
+  constexpr bool kPools = Pass::kPools && Pass::kForward && !Pass::kSummary;
   const Segment& segment = work.segment;
-  int row = kOutput ? params.checkpoints.first_after(segment.span.first) : 0;
+  int row = kPools ? params.checkpoints.first_after(segment.span.first) : 0;
   int slot = -1;
   bool ended = false;
   const auto store = [&] {
-    store_matrix<kOutput>(state, params.states, first_column,
-                          Pass::kSummary
-                              ? params.states.at_splits(ended ? segment.to_split : -1, work.head)
-                              : params.final(slot, work.head));
+    store_matrix<kPools>(state, params.states, first_column,
+                         Pass::kSummary
+                             ? params.states.at_splits(ended ? segment.to_split : -1, work.head)
+                             : params.final(slot, work.head));
     return ended;
   };
   // If a turn stores what the last one left, the long code of the stores does not lie between the
@@ -195,7 +196,7 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
     }
     // Broadcasts, so that the compiler knows the mainloop's bounds to be warp-uniform.
     int checkpoint = -1;
-    if (kOutput && params.checkpoints.count > 0) {
+    if (kPools && params.checkpoints.count > 0) {
       const std::int64_t tokens = params.checkpoints.end(row) - segment.span.first;
       checkpoint = tokens > 0 && tokens <= segment.span.length ? static_cast<int>(tokens) : -1;
       checkpoint = __shfl_sync(kAllLanes, checkpoint, 0);

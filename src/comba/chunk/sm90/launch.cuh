@@ -12,6 +12,12 @@ struct Persistent : Pass {
   static constexpr bool kPersistent = true;
 };
 
+/// The code for pools would double the kernel, and cost each call some 5 us.
+template <class Pass>
+struct WithoutPools : Pass {
+  static constexpr bool kPools = false;
+};
+
 template <class T, int KeyDim, class PassParams>
 class Launcher {
  public:
@@ -53,9 +59,15 @@ class Launcher {
 
   template <class Pass>
   void run(bool wide, bool pdl) {
+    if constexpr (Pass::kForward && Pass::kQueries) {
+      if (params_.states.table == nullptr) {
+        wide ? run<WithoutPools<Pass>, true>(pdl) : run<WithoutPools<Pass>, false>(pdl);
+        return;
+      }
+    }
     // Only wide blocks come in several waves, so only they gain from being persistent.
     if constexpr (Pass::kForward && Pass::kQueries && !kPrepares) {
-      if (wide && params_.states.table != nullptr && !params_.states.overlapped) {
+      if (wide && !params_.states.overlapped) {
         run<Persistent<Pass>, true>(pdl);
         return;
       }
