@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from reference import inputs
 
-from benchmarks import based, comba, models, serving, timing, video
+from benchmarks import based, comba, layers, models, serving, timing, video
 from benchmarks.contenders import Cases, Contender
 from longwave.nn import BasedLinearAttention
 
@@ -221,6 +221,10 @@ SUITES: dict[str, Callable[[bool], Cases]] = {
     "serve-invariant": serve_invariant,
     "serve-verify": serve_verify,
     "serve-compat": serve_compat,
+    "layer-parts": layers.parts,
+    "layer-prefill": layers.prefill,
+    "layer-train": layers.train,
+    "layer-decode": layers.decode,
     "based": partial(based_forward, BASED),
     "based-batches": partial(based_forward, BASED_BATCHES),
     "based-train": partial(based_train, BASED),

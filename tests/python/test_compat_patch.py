@@ -4,13 +4,16 @@ import importlib
 import inspect
 import sys
 import types
+import warnings
 
 import pytest
+import reference
 import torch
 from comba_cases import assert_results_accurate, states_for
 from compat_cases import BASED_NAMES, COMBA_NAMES, DELTA_NAMES, LATER_KEYWORDS, layer_arguments
 from reference import inputs
 from reference.accuracy import assert_accurate
+from torch.testing import assert_close
 
 from longwave import compat
 
@@ -108,7 +111,10 @@ def test_a_patch_reaches_transformers_and_leaves_it_again(imported, monkeypatch)
         functions = module.torch_chunk_gated_delta_rule, module.torch_recurrent_gated_delta_rule
         for function in functions:
             assert torch.equal(function(q, k, v, g=g, beta=beta, use_cache=True)[0], want)
-    held = [inspect.getclosurevars(x).nonlocals["implementation"] for x in functions]
+    # Where the `kernels` package is installed, a Module stands around each function.
+    closures = [inspect.getclosurevars(getattr(type(x), "forward", x)).nonlocals for x in functions]
+    closures = [inspect.getclosurevars(x["func"]).nonlocals if "func" in x else x for x in closures]
+    held = [x["implementation"] for x in closures]
     assert held == [fla.ops.chunk_gated_delta_rule, fla.ops.fused_recurrent_gated_delta_rule]
     assert not any(map(is_ours, held))
 
@@ -162,20 +168,40 @@ def test_a_patched_function_compiles_as_one_graph():
         assert all(map(torch.equal, compiled(), compat.chunk_gated_delta_rule(**arguments)))
 
 
-@pytest.mark.filterwarnings("ignore:ShortConvolution", "ignore:The correction_factor")
+@pytest.mark.filterwarnings("ignore:The correction_factor")
 @pytest.mark.parametrize("kind", ["Comba", "GatedDeltaNet"])
 @pytest.mark.parametrize("masked", [False, True], ids=["dense", "masked"])
 @torch.no_grad()
 def test_flas_layers_decode_what_they_prefill(kind, masked):
-    """Without the convolutions and the norm, the operator is a layer's only Triton kernel."""
+    """On the CPU, where none of FLA's own kernels could run."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "head_dim": 16, "num_heads": 2}
-    layer = getattr(fla.layers, kind)(**sizes, use_short_conv=False, layer_idx=0).eval()
-    del layer.o_norm
-    layer.o_norm = torch.mul
+    layer = getattr(fla.layers, kind)(hidden_size=32, head_dim=16, num_heads=2, layer_idx=0).eval()
     x, cache = torch.randn(2, 73, 32), Cache()
     mask = torch.ones(2, 73, dtype=torch.long) if masked else None
     with compat.patch(fallback=False):
         whole = layer(x)[0]
-        parts = [layer(part, mask, cache, use_cache=True)[0] for part in x.split([70, 2, 1], 1)]
+        parts = [layer(part, mask, cache, use_cache=True)[0] for part in x.split([2, 68, 2, 1], 1)]
     assert_accurate(torch.cat(parts, 1)[:, :, None], whole[:, :, None], 1e-4)
+
+
+def test_flas_convolution_and_norm_compute_their_definitions():
+    torch.manual_seed(0)
+    x, gate = torch.randn(2, 1, 9, 8)
+    bounds = torch.tensor([0, 2, 9])
+    convolution = fla.modules.ShortConvolution(8, 4, bias=True)
+    norm = fla.modules.FusedRMSNormGated(8, activation="sigmoid", eps=0.1)
+    with compat.patch():
+        y, state = convolution(x, output_final_state=True, cu_seqlens=bounds)
+        normed = norm(x, gate)
+    want = reference.short_conv(x, convolution.weight[:, 0], convolution.bias, cu_seqlens=bounds)
+    assert_close(y, want.float())
+    assert_close(state.mT, torch.stack([torch.cat([0 * x[0, :2], x[0, :2]]), x[0, 5:]]))
+    assert_close(normed, torch.rms_norm(x, (8,), norm.weight, 0.1) * gate.sigmoid())
+
+
+def test_a_norm_that_longwave_lacks_goes_to_fla_without_a_word(monkeypatch):
+    norm, x = fla.modules.FusedRMSNormGated(8), torch.ones(2, 8)
+    module = sys.modules[type(norm).__module__]
+    monkeypatch.setattr(module.LayerNormGatedFunction, "apply", lambda *_: "FLA's")
+    with compat.patch(fallback=False), warnings.catch_warnings(action="error"):
+        assert norm(x, x, residual=x) == "FLA's"

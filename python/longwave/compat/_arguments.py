@@ -41,3 +41,8 @@ def refuse_wider(name: str, x: Tensor, axis: str, limit: int) -> None:
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, but several times quicker on the host when there is nothing to do."""
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def as_gate(x: Tensor, v: Tensor) -> Tensor:
+    """In one of the two dtypes that Comba's gates may have."""
+    return x if x.dtype == v.dtype else cast(x, torch.float32)

@@ -11,13 +11,14 @@ from longwave._comba import Read, token_arguments
 from longwave._comba import _comba as run_comba
 from longwave.compat._arguments import (
     UnsupportedError,
+    as_gate,
     cast,
     read_keywords,
     refuse_options,
     refuse_wider,
 )
 
-_MAX_KEY_DIM, _MAX_VALUE_DIM = torch.ops.longwave.comba_limits()
+MAX_KEY_DIM, MAX_VALUE_DIM = torch.ops.longwave.comba_limits()
 
 
 def chunk_comba(
@@ -211,18 +212,14 @@ def fused_recurrent_gated_delta_rule(
 
 
 def _refuse_shapes(q: Tensor, v: Tensor, beta: Tensor | None) -> None:
-    refuse_wider("q", q, "K", _MAX_KEY_DIM)
-    refuse_wider("v", v, "V", _MAX_VALUE_DIM)
+    refuse_wider("q", q, "K", MAX_KEY_DIM)
+    refuse_wider("v", v, "V", MAX_VALUE_DIM)
     if beta is not None and beta.ndim == 4:
         raise UnsupportedError("beta: expected one step size a head, got one a channel")
 
 
 def _ones_per_head(v: Tensor) -> Tensor:
     return v.new_ones(v.shape[:-1])
-
-
-def _as_gate(x: Tensor, v: Tensor) -> Tensor:
-    return x if x.dtype == v.dtype else cast(x, torch.float32)
 
 
 def _comba(
@@ -247,8 +244,8 @@ def _comba(
     """`comba` for any mix of dtypes, and for states in either order of axes."""
     (v,) = autocast(v)
     tokens = (cast(q, v.dtype), cast(k, v.dtype), v, None if p is None else cast(p, v.dtype))
-    beta, g = _as_gate(beta, v), _as_gate(g, v)
-    A_log, dt_bias = (None if x is None else _as_gate(x, v) for x in (A_log, dt_bias))
+    beta, g = as_gate(beta, v), as_gate(g, v)
+    A_log, dt_bias = (None if x is None else as_gate(x, v) for x in (A_log, dt_bias))
     if state is not None:
         state = cast(state.mT if state_v_first else state, torch.float32)
     arguments = token_arguments(*tokens, beta, g, scale, read, l2norm)

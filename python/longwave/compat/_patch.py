@@ -10,18 +10,24 @@ from typing import Any
 
 from torch.nn import Module
 
-from longwave.compat import _fla_based, _fla_comba
+from longwave.compat import _fla_based, _fla_comba, _fla_modules
 from longwave.compat._arguments import UnsupportedError
 
 Function = Callable[..., Any]
 
-_FUNCTIONS: tuple[Function, ...] = (
+_OPERATORS: tuple[Function, ...] = (
     _fla_based.fused_chunk_based,
     _fla_based.parallel_based,
     _fla_comba.chunk_comba,
     _fla_comba.chunk_gated_delta_rule,
     _fla_comba.fused_recurrent_comba,
     _fla_comba.fused_recurrent_gated_delta_rule,
+)
+# All of FLA's layers share these, so what Longwave lacks of them goes to FLA without a word.
+_LAYER_PARTS: tuple[Function, ...] = (
+    _fla_modules.causal_conv1d,
+    _fla_modules.causal_conv1d_update,
+    _fla_modules.rms_norm_gated,
 )
 
 # transformers keeps the code that it loads with a checkpoint in `transformers_modules`.
@@ -58,9 +64,9 @@ def patch(*, fallback: bool = True) -> Patch:
     imported one of the functions by name keeps FLA's, so patch before that import.
 
     Args:
-        fallback: a call that Longwave cannot serve goes to FLA's function, with a RuntimeWarning.
-            With False it raises ValueError, and a RuntimeWarning names the modules that keep
-            FLA's functions. Of several patches in force, the latest decides.
+        fallback: an operator's call that Longwave cannot serve goes to FLA's function, with a
+            RuntimeWarning. With False it raises ValueError, and a RuntimeWarning names the modules
+            that keep FLA's functions. Of several patches in force, the latest decides.
 
     Returns:
         A context manager, which also has an `undo()` method.
@@ -77,21 +83,30 @@ def patch(*, fallback: bool = True) -> Patch:
 def _replacements() -> list[tuple[Function, Function]]:
     """Each of FLA's functions, with its replacement."""
     operators = import_module("fla.ops")
-    pairs = [(getattr(operators, ours.__name__), ours) for ours in _FUNCTIONS]
-    return [(original, _wrap(original, ours)) for original, ours in pairs]
+    pairs = {getattr(operators, ours.__name__): ours for ours in _OPERATORS}
+    # These have moved between FLA's releases.
+    for module_name, names in _namespaces():
+        for ours in _LAYER_PARTS if module_name.startswith("fla.modules.") else ():
+            original = names.get(ours.__name__)
+            if callable(original) and original.__module__.startswith("fla."):
+                pairs[original] = ours
+    return [(original, _wrap(original, ours)) for original, ours in pairs.items()]
 
 
 def _wrap(original: Function, ours: Function) -> Function:
+    is_operator = ours in _OPERATORS
+
     @wraps(ours)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _active:  # a reference to this function may outlive the patch
             try:
                 return ours(*args, **kwargs)
             except UnsupportedError as reason:
-                if not _active[-1]._fallback:
+                if is_operator and not _active[-1]._fallback:
                     raise
-                message = f"Longwave leaves this {ours.__name__} to FLA. {reason}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                if is_operator:
+                    message = f"Longwave leaves this {ours.__name__} to FLA. {reason}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
         return original(*args, **kwargs)
 
     return wrapper
