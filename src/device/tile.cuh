@@ -47,6 +47,13 @@ struct alignas(16 * (Columns < 64 ? Columns : 64)) Tile {
   }
 };
 
+/// A matrix in core matrices of 8 x 8 elements, which are row-major among themselves and inside.
+/// It is wgmma's layout without a swizzle.
+template <class T, int Rows, int Columns>
+struct alignas(128) CoreTile {
+  T matrices[Rows / 8][Columns / 8][8][8];
+};
+
 /// A tile's first element in a tensor ([outer,] batch, token, head, column).
 struct TileOrigin {
   int outer = 0;

@@ -11,11 +11,12 @@
 
 namespace longwave::comba {
 
-inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, GpuCall& call) {
+inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, std::int64_t keys,
+                                         std::int64_t columns, GpuCall& call) {
   ChunkStates states{.chunks = {Sequences(args.v, args.cu_seqlens), kChunk},
                      .heads = static_cast<int>(args.v.shape[2]),
-                     .column_groups = static_cast<int>(ceil_div(args.v.shape[3], 8)),
-                     .key_groups = static_cast<int>(ceil_div(args.k.shape[3], 8))};
+                     .column_groups = static_cast<int>(ceil_div(columns, 8)),
+                     .key_groups = static_cast<int>(ceil_div(keys, 8))};
   states.matrices =
       call.allocate<ChunkStates::CoreMatrix>(states.offset(states.chunks.numbers(), 0, 0));
   return states;
@@ -24,19 +25,17 @@ inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, GpuCall&
 /// Fills both kinds of chunk states, Y, and d_v with applied * Z. Both recurrences are bound by
 /// memory in narrow blocks too, and have no wide ones.
 template <class Kernels>
-void launch_recurrences(const CombaBackwardArgs& args, const GradientParams& gradients,
-                        const MutableTensorView& y, GpuCall& call) {
-  const Sequences& sequences = gradients.chunks().sequences;
+void launch_recurrences(const CombaBackwardArgs& args, const Recurrences& stored, GpuCall& call) {
+  const Sequences& sequences = stored.states.chunks.sequences;
   const Segments whole{sequences, round_up(sequences.tokens, kChunk), 0};
   const auto params = [&](const std::optional<TensorView>& first_state, const States& last_state) {
     const SegmentStates states(whole, args.k, args.v, States::of(first_state));
     return make_params(args, states, last_state, Kernels::kPrepares, call);
   };
-  Kernels recompute({params(args.initial_state, {}), gradients.states},
-                    {args.q, args.k, args.p, args.v, y}, call);
-  Kernels reverse(
-      {params(args.d_final_state, States::of(args.d_initial_state)), gradients.d_states},
-      {args.q, args.k, args.p, args.d_o, args.d_v}, call);
+  Kernels recompute({params(args.initial_state, {}), stored.states},
+                    {args.q, args.k, args.p, args.v, stored.y}, call);
+  Kernels reverse({params(args.d_final_state, States::of(args.d_initial_state)), stored.d_states},
+                  {args.q, args.k, args.p, args.d_o, args.d_v}, call);
 
   recompute.template prepare<RecomputePass>();
   reverse.template prepare<ReversePass>();
@@ -60,18 +59,18 @@ inline MutableTensorView gate_parts(const MutableTensorView& d_g, int slices, Gp
   return slices > 1 ? call.allocate_like(parts) : d_g;
 }
 
-template <class Arch, class T, int KeyDim, class Kernels>
-void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
+/// The general kernel, and the sums of its partial results. `unit` are the recurrences' arguments.
+template <class Arch, class T, int KeyDim>
+void launch_gradients(const CombaBackwardArgs& args, const CombaBackwardArgs& unit,
+                      const Recurrences& stored, GpuCall& call) {
   constexpr int kKeys = std::min(KeyDim, kWidestKeySlice<Arch>);
   const auto [batch, length, heads, value_dim, unused] = args.v.shape;
   const int slices = static_cast<int>(ceil_div(args.k.shape[3], kKeys));
-  const MutableTensorView y = call.allocate_like(args.v);
   const MutableTensorView d_p = args.d_p.value_or(MutableTensorView{});
-  const CombaBackwardArgs unit = with_l2norm_applied<T>(args, call);
   const GradientParams params{
       .keys = {Strided(unit.q), Strided(unit.k), Strided(unit.p.value_or(unit.k))},
       .raw_keys = {Strided(args.q), Strided(args.k), Strided(args.p.value_or(args.k))},
-      .values = {Strided(args.d_o), Strided(y), Strided(args.d_v)},
+      .values = {Strided(args.d_o), Strided(stored.y), Strided(args.d_v)},
       .d_keys = {MutableStrided(key_parts(args.d_q, heads, call)),
                  MutableStrided(key_parts(args.d_k, heads, call)),
                  MutableStrided(args.p ? key_parts(d_p, heads, call) : d_p)},
@@ -79,8 +78,8 @@ void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
       .beta = FloatTensor(args.beta),
       .d_g = MutableFloatTensor(gate_parts(args.d_g, slices, call)),
       .d_beta = MutableFloatTensor(args.d_beta),
-      .states = allocate_chunk_states(args, call),
-      .d_states = allocate_chunk_states(args, call),
+      .states = stored.states,
+      .d_states = stored.d_states,
       .heads = static_cast<int>(heads),
       .heads_per_key = static_cast<int>(heads / args.k.shape[2]),
       .key_dim = static_cast<int>(args.k.shape[3]),
@@ -90,7 +89,6 @@ void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
       .has_p = args.p.has_value(),
       .before_decay = args.read == CombaRead::kBeforeDecay,
       .l2norm = args.l2norm};
-  launch_recurrences<Kernels>(unit, params, y, call);
   call.launch(chunk_gradients<Arch, T, kKeys>,
               {.grid = static_cast<unsigned>(params.chunks().numbers()) * params.heads * slices,
                .threads = kGradientThreads,
@@ -122,8 +120,19 @@ void launch_backward_as(const CombaBackwardArgs& args, GpuCall& call) {
 template <class Arch, template <class, int, class> class Launcher>
 void launch_backward(const CombaBackwardArgs& args, GpuCall& call) {
   with_row_type(args.k, [&]<class T, int KeyDim> {
-    launch_backward_as<Arch, T, KeyDim, Launcher<T, KeyDim, BackwardPassTraits::Params>>(args,
-                                                                                         call);
+    constexpr bool kHopper = kIsSm90<Arch> && sm90::kHasGradientKernel<T, KeyDim>;
+    const std::int64_t keys = kHopper ? KeyDim : args.k.shape[3];
+    const std::int64_t columns = kHopper ? round_up<std::int64_t>(args.v.shape[3], 64) : args.v.shape[3];
+    const Recurrences stored{call.allocate_like(args.v),
+                             allocate_chunk_states(args, keys, columns, call),
+                             allocate_chunk_states(args, keys, columns, call)};
+    const CombaBackwardArgs unit = with_l2norm_applied<T>(args, call);
+    launch_recurrences<Launcher<T, KeyDim, BackwardPassTraits::Params>>(unit, stored, call);
+    if constexpr (kHopper) {
+      sm90::launch_gradients(args, stored, call);
+    } else {
+      launch_gradients<Arch, T, KeyDim>(args, unit, stored, call);
+    }
   });
 }
 

@@ -66,4 +66,20 @@ struct RecomputePass : BackwardPassTraits {
   }
 };
 
+/// What the two leave for a gradient kernel, beside applied * Z in d_v.
+struct Recurrences {
+  MutableTensorView y;
+  ChunkStates states, d_states;
+};
+
+namespace sm90 {
+
+template <class T, int KeyDim>
+inline constexpr bool kHasGradientKernel = !kIsFloat16<T> && KeyDim <= 128;
+
+/// The chunk states have all KeyDim keys, and a multiple of 64 columns.
+void launch_gradients(const CombaBackwardArgs& args, const Recurrences& stored, GpuCall& call);
+
+}  // namespace sm90
+
 }  // namespace longwave::comba

@@ -1,37 +1,21 @@
-// The gradients of q, k, p and the gates for one chunk and value head. Its inputs are what the
-// recurrences of backward_passes.cuh stored: Y, Z, the state S at the chunk's start, and the
-// gradient dS' of the state at its end. F and H are the gradients of Q K^T and P K^T:
-//
-//     F  = scale lower(dO Y^T * E) B           H = -B strictly_lower(Z Y^T * E) B
-//     dQ = scale diag(d) dO S^T + F K
-//     dP = -B diag(d) Z S^T + H K
-//     dK = B diag(w) Y dS'^T + F^T Q + H^T P
-//     d_beta = diagonal of Z Y^T
-//
-// G_i occurs only as a factor exp(G_i) on q_i and p_i and exp(-G_i) on k_i. So its gradient is
-// q_i . dq_i + p_i . dp_i - k_i . dk_i, and G_last also has that of the factor exp(G_last) on S'.
-// G is the running sum of g, so d_g_i is the sum of these from token i to the chunk's end. The dot
-// products largely cancel, and do so to fp32 precision because all use the same rounded F and H.
+// The general gradient kernel: a block takes one chunk, value head and slice of the keys. It serves
+// every GPU, dtype and size; sm90/gradients.cuh is faster where it applies. The equations are in
+// gradient_tiles.cuh.
 //
 // Roles      A warpgroup for each of dQ, dK and dP, over a slice of the keys. Each loads its own
 //            operands. The mainloop runs over the value columns.
-// Shared     The tiles of Q, K and P, F and H, and two stages of value columns: 178 KB on Hopper
-//            and 82 KB elsewhere. The epilogue stages the results in the mainloop's buffers.
-// Barriers   The whole block synchronises at each stage, once F and H are stored, and once the dot
-//            products are.
+// Shared     The tiles of Q, K and P, F and H, and two stages of value columns: 181 KB on Hopper
+//            and 85 KB elsewhere. The epilogue stages the results in the mainloop's buffers.
+// Barriers   The whole block synchronises at each stage, once F and H are stored, and once the sums
+//            for the gates are.
 #pragma once
 
-#include "comba/chunk/backward_passes.cuh"
-#include "comba/chunk/l2norm.cuh"
+#include "comba/chunk/gradient_tiles.cuh"
 #include "device/gemm.cuh"
-#include "device/global.cuh"
 #include "device/sync.cuh"
 
 namespace longwave::comba {
 
-enum Role : std::uint8_t { kDq, kDk, kDp, kRoles };
-
-inline constexpr int kGradientThreads = kRoles * kWarpgroupThreads;
 template <class Arch>
 inline constexpr int kWidestKeySlice = kIsSm90<Arch> ? 128 : 64;
 
@@ -75,9 +59,8 @@ struct GradientShared {
   Gates gates;
   alignas(16) float key_gains[kChunk];  ///< beta times the key's reciprocal norm
   float squared_norms[kRoles][kChunk];
-  alignas(8) float dots[kRoles][kChunk];
   alignas(16) float largest_scores[2][kWarpgroupWarps];  ///< in fp16, each warp's bound on F and H
-  float d_last_gate[kWarpgroupWarps];  ///< each warp's part of the gradient of G_last
+  GateSums sums;
 };
 
 /// One warpgroup's work. Those of dQ and dP share their code.
@@ -97,11 +80,9 @@ class ChunkGradient {
     } else {
       add_intra_chunk_dq_dp({fused_norm(squares.x[0]), fused_norm(squares.x[1])});
     }
-    const RowValues dots = dots_with_inputs();
-    shared_.dots[role_][first_row_ + row_of(0)] = dots.x[0];
-    shared_.dots[role_][first_row_ + row_of(2)] = dots.x[1];
     if (params_.l2norm) {
-      l2norm_backward(squares, dots);
+      // With several slices of the keys, reduce.cuh projects.
+      l2norm_backward(acc_, keys_of(role_), first_row_, squares, params_.slices == 1);
     }
     epilogue();
   }
@@ -194,12 +175,7 @@ class ChunkGradient {
       load_fragments(a, stage.values[role_], first_row_);
       gemm_ab<Acc::kAdd>(Arch{}, acc_, a, IsDk ? stage.d_state : stage.state);
       if constexpr (IsDk) {
-#pragma unroll
-        for (int i = 0; i < sizeof(stage.state); i += 16 * kWarpgroupThreads) {
-          const uint4 s = load_shared_128(shared_address(&stage.state) + i + 16 * thread_);
-          const uint4 d = load_shared_128(shared_address(&stage.d_state) + i + 16 * thread_);
-          state_dot_ += lane_dot(widen<T>({s.x, s.y, s.z, s.w}), widen<T>({d.x, d.y, d.z, d.w}));
-        }
+        state_dot_ += warp_dot<T>(stage.state, stage.d_state);
         gemm_wait<0>(Arch{}, acc_);
       } else {
         gemm_abt<Acc::kAdd>(Arch{}, scores_, a, stage.values[kDk]);
@@ -223,49 +199,35 @@ class ChunkGradient {
     sync_block();
   }
 
-  /// The factor on a token's row of F or H, but for its norm.
-  [[nodiscard]] __device__ float row_factor(int token) const {
-    return role_ == kDp ? -split_beta<T>(shared_.gates.beta[token]).deferred : params_.scale;
-  }
-
   /// On the warp's rows of F or H.
   [[nodiscard]] __device__ float bound_on_scores() const {
+    const ScoreRows<T> rows(shared_.gates, first_row_, role_ == kDp, params_.scale, {1, 1});
     const RowValues top = lane_magnitudes(scores_);
-    const float rows = fmaxf(top.x[0] * fabsf(row_factor(first_row_ + row_of(0))),
-                             top.x[1] * fabsf(row_factor(first_row_ + row_of(2))));
     const float2 beta = reinterpret_cast<const float2*>(shared_.gates.beta)[lane_index()];
-    return warp_max(rows) * warp_max(fmaxf(fabsf(beta.x), fabsf(beta.y)));
+    return warp_max(fmaxf(top.x[0] * fabsf(rows.gains.x[0]), top.x[1] * fabsf(rows.gains.x[1]))) *
+           warp_max(fmaxf(fabsf(beta.x), fabsf(beta.y)));
   }
 
   /// Forms F or H, and adds F K or H K.
   __device__ __forceinline__ void add_intra_chunk_dq_dp(const RowValues& norms) {
     const bool is_dp = role_ == kDp;
-    const Gates& gates = shared_.gates;
-    const RowValues logs = RowValues::load((is_dp ? gates.log_seen : gates.log_decay) + first_row_);
-    const Accumulator diagonal = choose(scores_, first_row_ / kFrag);
-    RowValues gains;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int token = first_row_ + row_of(2 * row);
-      gains.x[row] = row_factor(token) * norms.x[row] * scores_scale(is_dp);
-      if (is_dp && first_key_ == 0 && token < tokens_.length && row_of(0) / 2 == column_of(0) / 2) {
-        const float product = row_of(0) % 2 == 0 ? diagonal[6 * row] : diagonal[6 * row + 1];
-        params_.d_beta.store<T>(tokens_.batch, tokens_.first + token, head_,
-                                __fdividef(product, split_beta<T>(gates.beta[token]).applied));
-      }
-    }
+    const ScoreRows<T> rows(shared_.gates, first_row_, is_dp, params_.scale, norms);
+    scale(acc_, rows.state_factors());
+    const RowValues dots = lane_dots(acc_, keys_of(role_), first_row_);
+    Accumulator products[kChunkFrags];
+    gemm_abt<Acc::kZeroInit>(Arch{}, products, keys_of(role_), shared_.keys[kDk]);
+    gemm_wait<0>(Arch{}, products);
     Fragment weights[kChunkFrags];
+    rows.form(weights, scores_, products, shared_.gates, shared_.key_gains, params_.before_decay,
+              scores_scale(is_dp), dots, shared_.sums);
 #pragma unroll
     for (int j = 0; j < kChunkFrags; ++j) {
-      const auto earlier = ColumnValues::load(gates.log_decay + kFrag * j);
-      const Accumulator decay = generate([&](int e) { return fast_exp2(logs[e] - earlier[e]); });
-      const Accumulator weight =
-          scores_[j] * gains * (decay * ColumnValues::load(shared_.key_gains + kFrag * j));
-      weights[j] = keep_lower(round_to<T>(weight), first_row_ - kFrag * j - (is_dp ? 1 : 0));
       store_fragment(shared_.d_scores[is_dp], first_row_, kFrag * j, weights[j]);
     }
     sync_block();
-    scale(acc_, RowValues{gains.x[0] * fast_exp2(logs.x[0]), gains.x[1] * fast_exp2(logs.x[1])});
+    if constexpr (kIsFloat16<T>) {
+      scale(acc_, scores_scale(is_dp));
+    }
     gemm_ab<Acc::kAdd>(Arch{}, acc_, weights, shared_.keys[kDk]);
     gemm_wait<0>(Arch{}, acc_);
     if constexpr (kIsFloat16<T>) {
@@ -275,15 +237,10 @@ class ChunkGradient {
 
   /// Adds F^T Q + H^T P.
   __device__ __forceinline__ void add_intra_chunk_dk() {
-    const float total = shared_.gates.log_decay[kChunk - 1];
-    const RowValues logs = RowValues::load(shared_.gates.log_decay + first_row_);
-    const RowValues gains = RowValues::load(shared_.key_gains + first_row_);
-    scale(acc_, RowValues{gains.x[0] * fast_exp2(total - logs.x[0]),
-                          gains.x[1] * fast_exp2(total - logs.x[1])});
-    // All four lanes of a row hold its dot product, hence the quarter.
-    const RowValues dots = dots_with_inputs();
-    shared_.d_last_gate[first_row_ / kFrag] =
-        sum_over_lanes(state_dot_ * fast_exp2(total) + (dots.x[0] + dots.x[1]) / 4);
+    const Gates& gates = shared_.gates;
+    scale(acc_, write_factors(gates, RowValues::load(shared_.key_gains + first_row_), first_row_));
+    shared_.sums.store_rows(kDk, first_row_, lane_dots(acc_, keys_of(kDk), first_row_));
+    shared_.sums.states[first_row_ / kFrag] = state_dot_ * fast_exp2(gates.log_decay[kChunk - 1]);
     sync_block();
     Fragment weights[2][kChunkFrags];
 #pragma unroll
@@ -303,39 +260,6 @@ class ChunkGradient {
     gemm_wait<0>(Arch{}, acc_);
     if constexpr (kIsFloat16<T>) {
       scale(acc_, pow2_inverse(scores_scale(true)));
-    }
-  }
-
-  [[nodiscard]] __device__ RowValues dots_with_inputs() const {
-    RowValues dots{0, 0};
-#pragma unroll
-    for (int i = 0; i < kKeyFrags; ++i) {
-      const Accumulator x = widen<T>(load_fragment(keys_of(role_), first_row_, kFrag * i));
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        dots.x[row_half(e)] += x[e] * acc_[i][e];
-      }
-    }
-    return {row_sum(dots.x[0]), row_sum(dots.x[1])};
-  }
-
-  /// Projects out the component along the row. With several slices of keys the dot products are
-  /// partial, and reduce.cuh does that. Also applies the reciprocal norm where the GEMMs have not.
-  __device__ void l2norm_backward(const RowValues& squares, const RowValues& dots) {
-    RowValues along;
-    RowValues gain;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float square = squares.x[row] + kL2NormEpsilon;
-      gain.x[row] = kFusesL2Norm<T> && squares.x[row] != 0 ? 1 : fast_rsqrt(square);
-      along.x[row] = params_.slices > 1 ? 0
-                     : kFusesL2Norm<T>  ? __fdividef(-dots.x[row], square)
-                                        : -dots.x[row] * gain.x[row];
-    }
-#pragma unroll
-    for (int i = 0; i < kKeyFrags; ++i) {
-      acc_[i] =
-          acc_[i] * gain + widen<T>(load_fragment(keys_of(role_), first_row_, kFrag * i)) * along;
     }
   }
 
@@ -370,25 +294,15 @@ class ChunkGradient {
 
   /// One warp's work, two tokens a lane.
   __device__ void store_gate_gradients() const {
-    const auto& dots = shared_.dots;
-    const auto d_log_decay = [&](int token) {
-      const int reader = params_.before_decay ? token + 1 : token;
-      return dots[kDq][token] - dots[kDk][token] + (reader < kChunk ? dots[kDp][reader] : 0);
-    };
-    const int token = 2 * lane_index();
-    const float first = d_log_decay(token);
-    float sum = first + d_log_decay(token + 1);
-#pragma unroll
-    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-      const float later = __shfl_down_sync(kAllLanes, sum, distance);
-      sum += lane_index() + distance < kWarpThreads ? later : 0;
-    }
-    for (const float part : shared_.d_last_gate) {
-      sum += part;
-    }
-    for (int i = 0; i < 2 && token + i < tokens_.length; ++i) {
-      params_.d_g.store<T>(tokens_.batch, tokens_.first + token + i,
-                           head_ * params_.slices + first_key_ / Keys, i == 0 ? sum : sum - first);
+    const float2 d_g = shared_.sums.d_g(params_.before_decay);
+    for (int i = 0, token = 2 * lane_index(); i < 2 && token < tokens_.length; ++i, ++token) {
+      params_.d_g.store<T>(tokens_.batch, tokens_.first + token,
+                           head_ * params_.slices + first_key_ / Keys, i == 0 ? d_g.x : d_g.y);
+      if (first_key_ == 0) {
+        const float applied = split_beta<T>(shared_.gates.beta[token]).applied;
+        params_.d_beta.store<T>(tokens_.batch, tokens_.first + token, head_,
+                                __fdividef(shared_.sums.d_beta[token], applied));
+      }
     }
   }
 
@@ -412,13 +326,10 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
     chunk_gradients(const __grid_constant__ GradientParams params) {
   static_assert(sizeof(GradientShared<Arch, T, Keys>) <= Arch::kSharedLimit);
   const int index = static_cast<int>(blockIdx.x / params.slices / params.heads);
-  const Group chunk = params.chunks()[index];
-  const Span span = params.chunks().sequences[chunk.sequence];
-  if (chunk.index >= ceil_div(span.length, kChunk)) {
+  const Span tokens = tokens_of(params.chunks(), index);
+  if (tokens.length <= 0) {
     return;
   }
-  const int offset = chunk.index * kChunk;
-  const Span tokens{span.batch, span.first + offset, min(span.length - offset, kChunk)};
   if (const int role = warp_index() / kWarpgroupWarps; role == kDk) {
     ChunkGradient<Arch, T, Keys, true>(params, role, index, tokens).run();
   } else {

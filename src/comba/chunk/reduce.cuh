@@ -44,13 +44,7 @@ __global__ void __launch_bounds__(kReduceThreads)
     }
     params.d_g.store<T>(at.batch, at.token, at.head, sum);
   }
-  if (const float deferred = split_beta<T>(beta).deferred; deferred != 1) {
-    T* row = params.d_v.at<T>(at.batch, at.token, at.head);
-    for (int column = 0; column < parts.value_dim; column += 8) {
-      const int count = parts.value_dim - column;
-      store_vec8(row + column, count, load_vec8(row + column, count) * deferred);
-    }
-  }
+  apply_deferred_beta(params.d_v.at<T>(at.batch, at.token, at.head), parts.value_dim, beta);
 }
 
 /// Sums a gradient of keys over the value heads that share them, and ends the chain rule of l2norm

@@ -46,9 +46,9 @@ using FromRegisters =
     decltype(cute::SM90::GMMA::rs_op_selector<Element<T>, Element<T>, float, Shape<Columns>,
                                               Major::K, MajorB>());
 
-template <class T, int Columns>
-using FromShared =
-    decltype(cute::SM90::GMMA::ss_op_selector<Element<T>, Element<T>, float, Shape<Columns>>());
+template <class T, int Columns, Major MajorA = Major::K, Major MajorB = Major::K>
+using FromShared = decltype(cute::SM90::GMMA::ss_op_selector<Element<T>, Element<T>, float,
+                                                             Shape<Columns>, MajorA, MajorB>());
 
 /// The matrix descriptor of the part of `tile` from (row, column) on; both are multiples of 16.
 /// Addresses and strides count 16 bytes.
@@ -63,6 +63,15 @@ __device__ inline std::uint64_t descriptor(const AnyTile& tile, int row, int col
   const std::uint32_t offset =
       column / kWidth * panel_stride + row * (kWidth / 8) + column % kWidth / 8;
   return kSwizzle << 62 | kEightRowStride << 32 | (start + offset);
+}
+
+/// Of the rows from `row` on, which are the inner dimension.
+template <class T, int Rows, int Columns>
+__device__ inline std::uint64_t descriptor(const CoreTile<T, Rows, Columns>& tile, int row) {
+  constexpr std::uint64_t kEightColumnStride = 8;
+  constexpr std::uint32_t kEightRowStride = Columns;
+  const std::uint32_t start = shared_address(&tile) % (1 << 18) / 16 + (kEightRowStride << 16);
+  return kEightColumnStride << 32 | (start + row / 8 * kEightRowStride);
 }
 
 /// The registers of an accumulator, in the order of the instruction's operands.
@@ -157,6 +166,30 @@ __device__ inline void gemm_ab(Sm90 /*arch*/, Accumulator (&acc)[Frags], Fragmen
                                const Tile<T, Rows, Columns>& b, int row = 0, int column = 0) {
   wgmma::from_registers<Mode, T, wgmma::Major::MN>(
       acc, a, [&](int i) { return wgmma::descriptor(b, row + i, column); });
+}
+
+/// acc (+)= a b
+template <Acc Mode, class T, int Inner, int Columns>
+__device__ inline void gemm_ab(Sm90 /*arch*/, Accumulator (&acc)[Columns / kFrag],
+                               const Tile<T, kWarpgroupRows, Inner>& a,
+                               const CoreTile<T, Inner, Columns>& b) {
+  using Instruction = wgmma::FromShared<T, Columns, wgmma::Major::K, wgmma::Major::MN>;
+  wgmma::commit_group<Mode, Inner / kFrag>(acc, [&](int i, bool add) {
+    wgmma::issue<Instruction>(acc, add, wgmma::descriptor(a, 0, kFrag * i),
+                              wgmma::descriptor(b, kFrag * i));
+  });
+}
+
+/// acc (+)= a^T b
+template <Acc Mode, class T, int Inner, int Columns>
+__device__ inline void gemm_atb(Sm90 /*arch*/, Accumulator (&acc)[Columns / kFrag],
+                                const Tile<T, Inner, kWarpgroupRows>& a,
+                                const Tile<T, Inner, Columns>& b) {
+  using Instruction = wgmma::FromShared<T, Columns, wgmma::Major::MN, wgmma::Major::MN>;
+  wgmma::commit_group<Mode, Inner / kFrag>(acc, [&](int i, bool add) {
+    wgmma::issue<Instruction>(acc, add, wgmma::descriptor(a, kFrag * i, 0),
+                              wgmma::descriptor(b, kFrag * i, 0));
+  });
 }
 
 /// acc += a (b, extra), with their rows from `row` on

@@ -17,6 +17,15 @@ __device__ inline TileOrigin varlen_origin(int first, int count, int head, int c
   return {kMaxTokens, first + count, kMaxTokens - count, head, column};
 }
 
+/// The origin of `tokens`, in the kind of map that these sequences have.
+__device__ inline TileOrigin tile_origin(const Sequences& sequences, const Span& tokens, int head,
+                                         int column) {
+  if (sequences.packed()) {
+    return varlen_origin(tokens.first, tokens.length, head, column);
+  }
+  return {.batch = tokens.batch, .token = tokens.first, .head = head, .column = column};
+}
+
 /// Starts a load that counts sizeof(tile) bytes on `barrier`. What lies outside the tensor is zero.
 template <class AnyTile>
 __device__ inline void tma_load(AnyTile& tile, const CUtensorMap& map, const TileOrigin& at,
@@ -47,16 +56,23 @@ __device__ inline void bulk_store_wait() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
 }
 
-/// Writes the part of `tile` that lies inside the tensor, and returns when the tile may be reused.
+/// Starts to write the part of `tile` that lies inside the tensor.
 template <class AnyTile>
-__device__ inline void tma_store(const AnyTile& tile, const CUtensorMap& map,
-                                 const TileOrigin& at) {
+__device__ inline void tma_start_store(const AnyTile& tile, const CUtensorMap& map,
+                                       const TileOrigin& at) {
 #pragma unroll
   for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
     const std::int32_t origin[] = {at.column + 64 * panel, at.head, at.token, at.batch, at.outer};
     cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, origin,
                                     tile.panels[panel]);
   }
+}
+
+/// The same, but returns when the tile may be reused.
+template <class AnyTile>
+__device__ inline void tma_store(const AnyTile& tile, const CUtensorMap& map,
+                                 const TileOrigin& at) {
+  tma_start_store(tile, map, at);
   bulk_store_wait();
 }
 

@@ -33,10 +33,7 @@ namespace longwave::comba::sm90 {
 
 __device__ inline TileOrigin origin_of(const ChunkParams& params, const Span& tokens, int head,
                                        int column) {
-  if (params.states.segments.sequences.packed()) {
-    return varlen_origin(tokens.first, tokens.length, head, column);
-  }
-  return {.batch = tokens.batch, .token = tokens.first, .head = head, .column = column};
+  return tile_origin(params.states.segments.sequences, tokens, head, column);
 }
 
 template <class C>

@@ -1,0 +1,56 @@
+#include "comba/chunk/sm90/gradients.cuh"
+#include "common/alignment.h"
+#include "runtime/tensor_map.h"
+
+namespace longwave::comba::sm90 {
+namespace {
+
+__global__ void reset_counter(unsigned* counter) { *counter = 0; }
+
+template <int Keys, int Columns>
+void launch_as(GradientParams params, GpuCall& call) {
+  params.item_steps = params.heads_per_key * ceil_div(params.value_dim, Columns);
+  const std::int64_t work_items = std::int64_t{params.states.chunks.numbers()} * params.key_heads;
+  call.launch(reset_counter, {.grid = 1, .threads = 1}, params.next_work_item);
+  call.launch(chunk_gradients<Keys, Columns>,
+              {.grid = dim3(std::min<std::int64_t>(work_items, call.device().multiprocessors)),
+               .threads = kWarpgroupThreads + kGradientThreads,
+               .shared_bytes = sizeof(GradientStorage<Keys, Columns>)},
+              params);
+}
+
+}  // namespace
+
+void launch_gradients(const CombaBackwardArgs& args, const Recurrences& stored, GpuCall& call) {
+  const auto map = [&](const std::optional<TensorView>& view) {
+    const auto make = args.cu_seqlens ? make_varlen_map : make_tile_map;
+    return view && !call.measuring() ? make(*view, kChunk) : CUtensorMap{};
+  };
+  const GradientParams params{.keys = {map(args.q), map(args.k), map(args.p)},
+                              .values = {map(args.d_o), map(stored.y), map(args.d_v)},
+                              .d_keys = {map(args.d_q), map(args.d_k), map(args.d_p)},
+                              .g = FloatTensor(args.g),
+                              .beta = FloatTensor(args.beta),
+                              .d_g = MutableFloatTensor(args.d_g),
+                              .d_beta = MutableFloatTensor(args.d_beta),
+                              .d_v = MutableStrided(args.d_v),
+                              .states = stored.states,
+                              .d_states = stored.d_states,
+                              .next_work_item = call.allocate<unsigned>(1),
+                              .key_heads = static_cast<int>(args.k.shape[2]),
+                              .heads_per_key = static_cast<int>(args.v.shape[2] / args.k.shape[2]),
+                              .value_dim = static_cast<int>(args.v.shape[3]),
+                              .item_steps = 0,
+                              .scale = args.scale.value(),
+                              .has_p = args.p.has_value(),
+                              .before_decay = args.read == CombaRead::kBeforeDecay,
+                              .l2norm = args.l2norm};
+  const bool is_wide = round_up(params.value_dim, 64) % 128 == 0;
+  if (args.k.shape[3] <= 64) {
+    is_wide ? launch_as<64, 128>(params, call) : launch_as<64, 64>(params, call);
+  } else {
+    is_wide ? launch_as<128, 128>(params, call) : launch_as<128, 64>(params, call);
+  }
+}
+
+}  // namespace longwave::comba::sm90
