@@ -12,7 +12,14 @@ from reference.inputs import CombaInputs
 from torch import Tensor
 
 import longwave
-from benchmarks.contenders import Contender, checked_part, gradients, random_like, training_step
+from benchmarks.contenders import (
+    Contender,
+    Function,
+    checked_part,
+    gradients,
+    random_like,
+    training_step,
+)
 
 CHUNK = 64
 
@@ -26,7 +33,7 @@ def forward(args: CombaInputs, peers: bool, **options: Any) -> list[Contender]:
         expected(args, **options),
         COMBA_LIMITS[v.dtype],
         flops=count_flops(args),
-        least_bytes=sum(x.nbytes for x in args) + v.nbytes,
+        least_bytes=sum(x.nbytes for x in args if x is not None) + v.nbytes,
     )
     if not (peers and find_spec("fla")):
         return [ours]
@@ -43,6 +50,24 @@ def training(args: CombaInputs, peers: bool) -> list[Contender]:
     # Its time and memory are still of use.
     step = patch("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True)(gradients)
     return [ours, ours.peer("fla", partial(step, fla, for_fla(args), d_o))]
+
+
+def deltanet_training(args: CombaInputs, name: str = "longwave", **options: Any) -> Contender:
+    """The gradient of v is checked, as those of q and k are sums over several value heads."""
+
+    def bind(comba: Any) -> Function:
+        return lambda q, k, v, beta, g: comba(q, k, v, None, beta=beta, g=g, **options)[0]
+
+    leaves, d_o = [args.q, args.k, args.v, args.beta, args.g], random_like(args.v)
+    parts = [checked_part(x).double() for x in leaves]
+    return Contender(
+        name,
+        partial(gradients, bind(longwave.comba), leaves, d_o),
+        gradients(bind(reference.comba), parts, checked_part(d_o))[2],
+        2 * COMBA_LIMITS[args.v.dtype],
+        flops=3 * count_flops(args),
+        checked=lambda result: checked_part(result[2]),
+    )
 
 
 def step(args: CombaInputs, state: Tensor) -> list[Contender]:
@@ -65,7 +90,7 @@ def count_flops(args: CombaInputs) -> int:
 
 
 def expected(args: CombaInputs, **options: Any) -> Tensor:
-    part = CombaInputs(*map(checked_part, args))
+    part = CombaInputs(*(x if x is None else checked_part(x) for x in args))
     return reference.comba(**part._asdict(), **options)[0]
 
 

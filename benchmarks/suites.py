@@ -29,6 +29,13 @@ COMBA_LENGTH = [
     *((1, length, 8, 128, 128) for length in (32768, 327680)),
 ]
 COMBA_STEP = [(64, 1, 32, 128, 128)]
+GDN = [  # B, T, key heads, value heads
+    (1, 8192, 16, 32),
+    (1, 8192, 16, 64),
+    (4, 8192, 16, 32),
+    (1, 8192, 4, 8),
+    (1, 32768, 4, 8),
+]
 SERVE_DECODE = [(64, 1, "fp32"), (256, 1, "fp32"), (256, 1, "bf16"), (64, 4, "fp32")]  # B, T, pool
 SERVE_DECODE_SMALL = [(1, 1, "fp32"), (8, 1, "fp32")]
 SERVE_PREFILL = [[(1, 8192)], [(64, 128)], [(200, 1), (6, 300), (1, 2000), (1, 4000)]]
@@ -100,6 +107,32 @@ def comba_l2norm(_peers: bool) -> Cases:
     for shape in COMBA:
         args = inputs.comba(*shape, device="cuda")
         yield str(shape), [comba_variant("plain", args), comba_variant("l2norm", args, l2norm=True)]
+
+
+def deltanet_inputs(batch: int, length: int, key_heads: int, heads: int) -> inputs.CombaInputs:
+    made = {"values_per_key": heads // key_heads, "memory": 2500, "device": "cuda"}
+    return inputs.comba(batch, length, key_heads, 128, 128, **made)._replace(p=None)
+
+
+def gdn(_peers: bool) -> Cases:
+    for shape in GDN:
+        yield str(shape), comba.forward(deltanet_inputs(*shape), peers=False, l2norm=True)
+
+
+def gdn_train(_peers: bool) -> Cases:
+    for shape in GDN:
+        yield str(shape), [comba.deltanet_training(deltanet_inputs(*shape), l2norm=True)]
+
+
+def gdn_train_order(_peers: bool) -> Cases:
+    lengths = [8192] + [128] * 63
+    args = deltanet_inputs(1, sum(lengths), 16, 32)
+
+    def packed(name: str, order: list[int]) -> Contender:
+        bounds = torch.tensor([0, *order], device="cuda").cumsum(0)
+        return comba.deltanet_training(args, name, l2norm=True, cu_seqlens=bounds)
+
+    yield "8192 and 63 x 128", [packed("ahead", lengths), packed("behind", lengths[::-1])]
 
 
 def comba_step(_peers: bool) -> Cases:
@@ -214,6 +247,9 @@ SUITES: dict[str, Callable[[bool], Cases]] = {
     "comba-step": comba_step,
     "comba-length": partial(comba_slow, COMBA_LENGTH),
     "comba-train": comba_train,
+    "gdn": gdn,
+    "gdn-train": gdn_train,
+    "gdn-train-order": gdn_train_order,
     "serve-decode": partial(serve_decode, SERVE_DECODE),
     "serve-decode-small": partial(serve_decode, SERVE_DECODE_SMALL),
     "serve-host": serve_host,

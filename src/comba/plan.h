@@ -27,6 +27,7 @@ struct Problem {
   int multiprocessors;
   bool may_split = true;
   bool may_overlap = false;
+  bool is_backward = false;  ///< two recurrences run side by side, in narrow blocks
 };
 
 /// What a varlen batch turns out to hold.
@@ -55,6 +56,9 @@ class TimeModel {
   [[nodiscard]] constexpr std::int64_t time(const Plan& plan) const {
     const std::int64_t chunks = plan.segment_chunks;
     const std::int64_t segments = ceil_div(problem_.chunks, chunks);
+    if (problem_.is_backward) {
+      return backward_time(segments, chunks);
+    }
     const std::int64_t outputs = blocks(problem_.value_dim, plan.wide);
     const std::int64_t output_time = kStart + chunks * chunk_time(plan.wide);
     const std::int64_t summary_time = kStart + chunks * chunk_time(plan.wide_summaries) * 3 / 4;
@@ -88,12 +92,28 @@ class TimeModel {
     const std::int64_t chunk = chunk_time(plan.wide);
     const std::int64_t work = (load.chunks * chunk + load.sequences * kStart) *
                               blocks(problem_.value_dim, plan.wide) / problem_.multiprocessors;
-    return load.most_chunks * chunk > work + plan.segment_chunks * chunk / 2;
+    const std::int64_t segment = plan.segment_chunks * chunk;
+    return load.most_chunks * chunk >
+           (problem_.is_backward ? segment + std::max(segment, 2 * work) : work + segment / 2);
   }
 
  private:
   static constexpr std::int64_t kStart = 50;
   static constexpr std::int64_t kScanStep = 30;
+
+  /// Each direction runs all segments but one for their summaries, and all but one again.
+  [[nodiscard]] constexpr std::int64_t backward_time(std::int64_t segments,
+                                                     std::int64_t chunks) const {
+    const std::int64_t both = 2 * blocks(problem_.value_dim, false);
+    const std::int64_t segment_time = kStart + chunks * chunk_time(false);
+    if (segments == 1) {
+      return waves(both) * segment_time;
+    }
+    const std::int64_t results = (segments - 1) * both;
+    const std::int64_t summaries = results + (segments - 2) * blocks(problem_.key_dim, false);
+    return (waves(summaries) + waves(results)) * segment_time +
+           2 * (kStart + (segments - 2) * (kScanStep * problem_.key_dim / 128));
+  }
 
   [[nodiscard]] constexpr std::int64_t chunk_time(bool wide) const {
     return wide ? 28 : 12 + problem_.key_dim * 3 / 64;

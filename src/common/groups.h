@@ -35,6 +35,11 @@ struct Groups {
     return sequences.packed() ? 1 : sequences.count;
   }
 
+  /// Of the group that holds a token of the sequence's row.
+  [[nodiscard]] constexpr int number_of(int sequence, int token) const {
+    return first_number(sequence) + (token - sequences[sequence].first) / tokens * number_step();
+  }
+
   constexpr Group operator[](int number) const {
     if (!sequences.packed()) {
       return {number % sequences.count, number / sequences.count};

@@ -139,6 +139,20 @@ TEST(CombaPlan, ALongSequenceIsSplitAloneButNotAmongManyOthers) {
   EXPECT_EQ(make_plan({8, 512, 128, 128, 132, false}).segment_chunks, 512);
 }
 
+TEST(CombaPlan, TheBackwardPassHasOneSegmentOrAtLeastThree) {
+  int split = 0;
+  for (int heads = 1; heads < 40; ++heads) {
+    for (const int chunks : {1, 2, 5, 16, 128, 1000}) {
+      const Plan plan = make_plan({heads, chunks, 128, 128, 132, true, false, true}, false);
+      const std::int64_t segments = ceil_div(chunks, plan.segment_chunks);
+      ASSERT_NE(segments, 2);
+      ASSERT_TRUE(segments == 1 || heads < 32);
+      split += segments > 1 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(split, 0);
+}
+
 TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {
   for (std::int64_t chunks = 1; chunks < 10'000'000; chunks *= 7) {
     for (const int heads : {1, 5, 40}) {

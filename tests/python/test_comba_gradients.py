@@ -163,6 +163,19 @@ def test_strong_gates_which_tell_the_read_orders_apart(read, dtype, device):
     check(inputs.comba(1, 150, 2, 32, 64, memory=1, dtype=dtype, device=device), read=read)
 
 
+@every_dtype
+@every_read
+@every_norm
+@pytest.mark.parametrize("log_gate", [-8.0, -16.0])
+def test_the_gradient_of_gates_that_forget_at_once(log_gate, l2norm, read, dtype, device):
+    """It has the size of exp(g), far under the rounding errors of the other gradients."""
+    args = inputs.comba(1, 150, 1, 64, 64, values_per_key=2, dtype=dtype, device=device)
+    args.g.add_(log_gate)
+    options = {"read": read, "l2norm": l2norm, "initial_state": states_for(args)}
+    got, want = ours(args, **options), exact(args, **options)
+    assert relative_error(got["g"], want["g"]) <= 2 * COMBA.limits[dtype]
+
+
 def test_gates_that_never_forget(dtype, device):
     args = inputs.comba(1, 300, 2, 64, 64, dtype=dtype, device=device)
     args.g.zero_()
@@ -471,6 +484,18 @@ def test_from_one_long_head_to_more_than_a_grid_axis_holds(shape, dtype):
 
 
 @pytest.mark.gpu
+@every_read
+@pytest.mark.parametrize("bounds", [None, [0, 70, 70, 3001, 4500], [0, 2500, 4490]], ids=str)
+@pytest.mark.parametrize("sizes", [(33, 61), (128, 128), (200, 136)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_few_long_heads_are_split_in_time(dtype, sizes, bounds, read):
+    made = {"values_per_key": 2, "memory": LONG_MEMORY, "dtype": dtype, "device": "cuda"}
+    args = inputs.comba(1 if bounds else 2, 4500, 1, *sizes, **made)
+    args.beta.mul_(0.02)  # so that a state is felt several segments later
+    check(args, read=read, l2norm=True, **(packed(args, bounds) if bounds else {}))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 def test_a_graph_of_both_passes_follows_the_bounds_on_the_device(dtype):
     args = inputs.comba(1, 600, 2, 64, 64, memory=100, dtype=dtype, device="cuda")
@@ -489,7 +514,8 @@ def test_a_graph_of_both_passes_follows_the_bounds_on_the_device(dtype):
 @pytest.mark.parametrize(
     "bounds", [[5, -7, 1 << 30, 3], [0, 200, 0, 200], [200, 130, 65, 0]], ids=str
 )
-def test_garbage_bounds_leave_the_gpu_working(bounds, dtype):
-    args = inputs.comba(1, 200, 2, 64, 64, dtype=dtype, device="cuda")
-    ours(args, **packed(args, bounds))
+@pytest.mark.parametrize("stretch", [1, 20], ids=["whole", "split"])
+def test_garbage_bounds_leave_the_gpu_working(stretch, bounds, dtype):
+    args = inputs.comba(1, 200 * stretch, 2, 64, 64, dtype=dtype, device="cuda")
+    ours(args, **packed(args, [min(x * stretch, 1 << 30) for x in bounds]))
     check(args)

@@ -157,6 +157,16 @@ def test_gradients(dtype, form, device):
     assert_all_accurate(ours(arguments, device), exact_terms(arguments))
 
 
+@every_dtype
+def test_the_rate_of_a_head_that_forgets_at_once_has_an_accurate_gradient(dtype, device):
+    arguments = tokens(1, 150, (1, 64, 64), raw=True, values_per_key=2, dtype=dtype)
+    arguments["g"].div_(8)
+    arguments["A_log"].fill_(2.75)
+    arguments["dt_bias"].fill_(0.5)
+    both = ours(arguments, device), exact_terms(arguments)
+    assert_all_accurate(*({name: x[name] for name in ("v", *PER_HEAD)} for x in both))
+
+
 @pytest.mark.parametrize("narrow", [(), ("beta", "A_log"), ("g", "dt_bias"), GATES], ids=str)
 def test_gradients_have_the_dtypes_of_their_gates(narrow, dtype, device):
     arguments = each_tensor(tokens(1, 70, raw=True, dtype=dtype), torch.Tensor.float, GATES)

@@ -7,6 +7,7 @@
 #include "comba/chunk/backward_passes.cuh"
 #include "comba/chunk/gradients.cuh"
 #include "comba/chunk/reduce.cuh"
+#include "comba/chunk/splits.h"
 #include "common/alignment.h"
 
 namespace longwave::comba {
@@ -22,25 +23,53 @@ inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, std::int
   return states;
 }
 
+/// The segments of the recompute pass.
+inline SegmentStates plan_segments(const CombaBackwardArgs& args, int padded_key_dim,
+                                   GpuCall& call) {
+  const Sequences sequences(args.v, args.cu_seqlens);
+  Problem problem = problem_of(args.v, padded_key_dim, call);
+  problem.is_backward = true;
+  const Plan plan = make_plan(problem, false);
+  SegmentStates states(segments_of(sequences, plan), args.k, args.v,
+                       States::of(args.initial_state));
+  states.transition_columns = padded_key_dim;
+  states.at_splits = allocate_at_splits(states, padded_key_dim, call);
+  if (sequences.packed()) {
+    schedule_varlen(states, {}, problem, plan, -1, call);
+  }
+  return states;
+}
+
 /// Fills both kinds of chunk states, Y, and d_v with applied * Z. Both recurrences are bound by
 /// memory in narrow blocks too, and have no wide ones.
 template <class Kernels>
-void launch_recurrences(const CombaBackwardArgs& args, const Recurrences& stored, GpuCall& call) {
-  const Sequences& sequences = stored.states.chunks.sequences;
-  const Segments whole{sequences, round_up(sequences.tokens, kChunk), 0};
-  const auto params = [&](const std::optional<TensorView>& first_state, const States& last_state) {
-    const SegmentStates states(whole, args.k, args.v, States::of(first_state));
-    return make_params(args, states, last_state, Kernels::kPrepares, call);
-  };
-  Kernels recompute({params(args.initial_state, {}), stored.states},
+void launch_recurrences(const CombaBackwardArgs& args, const SegmentStates& states,
+                        const Recurrences& stored, GpuCall& call) {
+  SegmentStates d_states = states;
+  d_states.initial = States::of(args.d_final_state);
+  d_states.transition_columns = 0;
+  d_states.at_splits = allocate_at_splits(states, 0, call);
+  Kernels recompute({make_params(args, states, {}, Kernels::kPrepares, call), stored.states},
                     {args.q, args.k, args.p, args.v, stored.y}, call);
-  Kernels reverse({params(args.d_final_state, States::of(args.d_initial_state)), stored.d_states},
-                  {args.q, args.k, args.p, args.d_o, args.d_v}, call);
+  Kernels reverse(
+      {make_params(args, d_states, States::of(args.d_initial_state), Kernels::kPrepares, call),
+       stored.d_states},
+      {args.q, args.k, args.p, args.d_o, args.d_v}, call);
+  const auto run_both = [&](bool summarizes) {
+    reverse.set_summarizes(summarizes);
+    recompute.set_summarizes(summarizes);
+    reverse.template run<ReversePass, false>(false);
+    recompute.template run<RecomputePass, false>(true);
+  };
 
   recompute.template prepare<RecomputePass>();
   reverse.template prepare<ReversePass>();
-  reverse.template run<ReversePass, false>(false);
-  recompute.template run<RecomputePass, false>(true);
+  if (states.segments.splits() > 0) {
+    run_both(true);
+    launch_scan(states, call);
+    launch_reverse_scan(states, d_states.at_splits, call);
+  }
+  run_both(false);
 }
 
 /// Where a gradient of keys is written: with grouped heads, a partial result for each value head.
@@ -122,12 +151,14 @@ void launch_backward(const CombaBackwardArgs& args, GpuCall& call) {
   with_row_type(args.k, [&]<class T, int KeyDim> {
     constexpr bool kHopper = kIsSm90<Arch> && sm90::kHasGradientKernel<T, KeyDim>;
     const std::int64_t keys = kHopper ? KeyDim : args.k.shape[3];
-    const std::int64_t columns = kHopper ? round_up<std::int64_t>(args.v.shape[3], 64) : args.v.shape[3];
+    const std::int64_t columns =
+        kHopper ? round_up<std::int64_t>(args.v.shape[3], 64) : args.v.shape[3];
     const Recurrences stored{call.allocate_like(args.v),
                              allocate_chunk_states(args, keys, columns, call),
                              allocate_chunk_states(args, keys, columns, call)};
+    const SegmentStates states = plan_segments(args, KeyDim, call);
     const CombaBackwardArgs unit = with_l2norm_applied<T>(args, call);
-    launch_recurrences<Launcher<T, KeyDim, BackwardPassTraits::Params>>(unit, stored, call);
+    launch_recurrences<Launcher<T, KeyDim, BackwardPassTraits::Params>>(unit, states, stored, call);
     if constexpr (kHopper) {
       sm90::launch_gradients(args, stored, call);
     } else {

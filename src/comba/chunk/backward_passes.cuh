@@ -7,6 +7,8 @@
 //                 dS = d_last dS' + Q^T diag(scale d) dO - P^T diag(d) B Z
 //
 // Neither needs the other, so they run side by side. Each stores its state at every chunk.
+// Where sequences are split (segments.h), both are launched twice: for the summaries, of which only
+// the recompute pass finds the transition matrices, and after the scans for the other segments.
 #pragma once
 
 #include "comba/chunk/chunk_states.cuh"
@@ -36,7 +38,10 @@ struct BackwardPassTraits : PassTraits {
 
   struct StateSink : ChunkStateWriter {
     __device__ StateSink(const Params& params, const WorkItem& work, int column)
-        : ChunkStateWriter(params.chunk_states, work.segment.sequence, work.head, column) {}
+        : ChunkStateWriter(
+              params.chunk_states,
+              params.chunk_states.chunks.number_of(work.segment.sequence, work.segment.span.first),
+              work.head, column, work.stores_results<BackwardPassTraits>(params)) {}
   };
 };
 

@@ -45,13 +45,14 @@ struct ChunkStates {
   }
 };
 
-/// Writes a warp's 16 value columns of one sequence and head.
+/// Writes a warp's 16 value columns of one head, from the chunk with that number on. One that is
+/// not `enabled` writes nothing.
 class ChunkStateWriter {
  public:
-  __device__ ChunkStateWriter(const ChunkStates& all, int sequence, int head, int column)
+  __device__ ChunkStateWriter(const ChunkStates& all, int chunk, int head, int column, bool enabled)
       : all_(all),
-        first_(all.matrices + all.offset(all.chunks.first_number(sequence), head, column)),
-        halves_(all.column_groups - column / 8) {}
+        first_(all.matrices + all.offset(chunk, head, column)),
+        halves_(enabled ? all.column_groups - column / 8 : 0) {}
 
   template <int Frags>
   __device__ void store(const Fragment (&state)[Frags], unsigned chunk, int first_key) const {

@@ -68,15 +68,20 @@ struct ChunkParams {
   bool has_p;
   bool before_decay;
   bool l2norm;
+  bool summarizes = false;  ///< a backward pass has one kernel for its summaries and its results
 
+  template <class Pass>
+  [[nodiscard]] constexpr bool is_summary() const {
+    return Pass::kForward ? Pass::kSummary : summarizes;
+  }
   /// The (segment, head) pairs of a pass.
   template <class Pass>
   [[nodiscard]] int segment_heads() const {
-    return (Pass::kSummary ? states.segments.splits() : states.count) * states.heads;
+    return (is_summary<Pass>() ? states.segments.splits() : states.count) * states.heads;
   }
   template <class Pass>
   [[nodiscard]] int columns() const {
-    return states.value_dim + (Pass::kSummary ? states.transition_columns : 0);
+    return states.value_dim + (is_summary<Pass>() ? states.transition_columns : 0);
   }
 };
 
@@ -105,8 +110,8 @@ ChunkParams make_params(const Args& args, const SegmentStates& states, const Sta
 /// What a block computes at a time: some value columns of one head, through the chunks of one
 /// segment.
 struct WorkItem {
-  Segment segment;
-  int head;  ///< of the values
+  Segment segment;  ///< in a reverse pass, `from_split` is the later one
+  int head;         ///< of the values
   /// Negative columns are those of the transition matrix, and have values of zero.
   int first_column;
   bool reversed;
@@ -131,6 +136,12 @@ struct WorkItem {
     const int offset = static_cast<int>(chunk_at(step)) * kChunk;
     const Span& all = segment.span;
     return {all.batch, all.first + offset, min(all.length - offset, kChunk)};
+  }
+
+  /// A summary's results are final in a sequence's first segment, which knows its state.
+  template <class Pass>
+  [[nodiscard]] __device__ bool stores_results(const ChunkParams& params) const {
+    return Pass::kForward ? !Pass::kSummary : !params.summarizes || segment.from_split < 0;
   }
 
   /// A place in the grid may have no segment, and a first segment needs no transition matrix.
@@ -159,11 +170,10 @@ struct BetaFactors {
 struct PassTraits {
   using Params = ChunkParams;
 
-  static constexpr bool kForward = true;  ///< knows raw gates, and a tile scheduler's table
+  static constexpr bool kForward = true;  ///< knows raw gates
   /// Knows checkpoints and 16-bit states, and moves states in vectors. Only varlen calls need it.
   static constexpr bool kPools = true;
-  static constexpr bool kQueries = false;  ///< loads Q and forms A
-  static constexpr bool kStoresResult = true;
+  static constexpr bool kQueries = false;     ///< loads Q and forms A
   static constexpr bool kSummary = false;     ///< finds what segments do to a state (segments.h)
   static constexpr bool kReverse = false;     ///< goes from the last chunk to the first
   static constexpr bool kPersistent = false;  ///< see sm90/scheduler.cuh
@@ -203,12 +213,20 @@ __device__ WorkItem find_work_item(const ChunkParams& params) {
   const int block = static_cast<int>(blockIdx.x);
   const int slice = block % params.slices;
   const int index = block / params.slices / states.heads;
-  WorkItem work{.segment = Pass::kSummary   ? states.before(index)
-                           : Pass::kForward ? states[index]
-                                            : segments[index],
+  const bool is_summary = params.is_summary<Pass>();
+  WorkItem work{.segment = is_summary && !Pass::kReverse ? states.before(index) : states[index],
                 .head = block / params.slices % states.heads,
-                .first_column = slice * Columns - (Pass::kSummary ? states.transition_columns : 0),
+                .first_column = slice * Columns - (is_summary ? states.transition_columns : 0),
                 .reversed = Pass::kReverse && Columns > 0};
+  if constexpr (!Pass::kForward && Columns > 0) {
+    Segment& segment = work.segment;
+    if constexpr (Pass::kReverse) {
+      segment = {segment.sequence, segment.span, segment.to_split, segment.from_split};
+    }
+    if (!is_summary && segment.from_split < 0 && segment.to_split >= 0) {
+      segment = {};  // its summary has stored the results
+    }
+  }
   work.prepared =
       params.prepared + work.head * segments.most_chunks() + segments.first_chunk(work.segment);
   Span& span = work.segment.span;

@@ -1,4 +1,4 @@
-// The tile scheduler of a varlen forward call. Only the device knows the lengths, so one block
+// The tile scheduler of a varlen call. Only the device knows the lengths, so one block
 // decides whether splits pay, and lists the segments that the chunk kernel has to run: without
 // padding or short sequences, and roughly longest first. Their order does not change any result.
 // The other blocks copy the initial states that a call in place could overwrite too early.

@@ -5,7 +5,7 @@
 // is affine in the state, so a segment acts as S -> M S + Z. A summary pass finds M and Z of the
 // segment before each split, a scan chains them into the state at each split, and then all segments
 // run in parallel. A sequence's first segment knows its S, so its summary is the state at its
-// split.
+// split. The state's gradient goes through the same segments in reverse, as dS -> M^T dS + Z'.
 #pragma once
 
 #include <algorithm>
@@ -163,5 +163,9 @@ void launch_schedule(const Schedule& schedule, GpuCall& call);
 /// Turns each split's Z into M S + Z, where S is the state at the split before, if that is in the
 /// sequence.
 void launch_scan(const SegmentStates& states, GpuCall& call);
+
+/// The same from the last split to the first, for `d_at_splits`, with the transposes of the
+/// transition matrices in `states`.
+void launch_reverse_scan(const SegmentStates& states, const States& d_at_splits, GpuCall& call);
 
 }  // namespace longwave::comba

@@ -148,9 +148,7 @@ __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& param
   const SegmentStates& states = params.states;
   const Segment& segment = work.segment;
   const StateMatrix initial = states.initial(segment.reads_slot ? segment.slot : -1, work.head);
-  if constexpr (!Pass::kForward) {
-    load_matrix<false>(state, states, first_column, initial);
-  } else if constexpr (!Pass::kSummary) {
+  if constexpr (Pass::kForward && !Pass::kSummary) {
     const StateMatrix copy =
         states.initial_copies(segment.reads_slot ? segment.to_split : -1, work.head);
     load_matrix<Pass::kPools>(state, states, first_column,
@@ -158,13 +156,16 @@ __device__ void load_state(Accumulator (&state)[Frags], const ChunkParams& param
                                   ? states.at_splits(segment.from_split, work.head)
                               : copy.data != nullptr ? copy
                                                      : initial);
-  } else if (first_column < 0) {
+  } else if (!Pass::kReverse && first_column < 0) {
 #pragma unroll
     for (int i = 0; i < Frags; ++i) {
       state[i] = identity() * (kFrag * i == first_column + kFrag * Frags ? 1.0F : 0.0F);
     }
-  } else if (segment.from_split < 0) {
-    load_matrix<true>(state, states, first_column, initial);
+  } else if (segment.from_split < 0 || !params.is_summary<Pass>()) {
+    load_matrix<Pass::kForward>(state, states, first_column,
+                                segment.from_split < 0 || Pass::kSummary
+                                    ? initial
+                                    : states.at_splits(segment.from_split, work.head));
   }
 }
 
@@ -180,7 +181,7 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
   bool ended = false;
   const auto store = [&] {
     store_matrix<kPools>(state, params.states, first_column,
-                         Pass::kSummary
+                         params.is_summary<Pass>()
                              ? params.states.at_splits(ended ? segment.to_split : -1, work.head)
                              : params.final(slot, work.head));
     return ended;

@@ -111,6 +111,9 @@ class Mainloop {
   }
 
   __device__ void epilogue(const ChunkAccumulator& results) const {
+    if (!work_.stores_results<Pass>(params_)) {
+      return;
+    }
     const Span tokens = work_.tokens(step_);
     const std::int64_t stride = params_.o.strides[1];
     T* first_row = params_.o.template at<T>(tokens.batch, tokens.first, work_.head) + first_column_;
@@ -144,9 +147,7 @@ class Mainloop {
         scale_columns(output, factors.a_row);
       }
     }
-    if constexpr (Pass::kStoresResult) {
-      epilogue(kOutput ? output : update);
-    }
+    epilogue(kOutput ? output : update);
     round_columns<T>(operand, update, factors.write);
     scale(state_, factors.decay);
 #pragma unroll

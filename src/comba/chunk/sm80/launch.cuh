@@ -31,6 +31,8 @@ class Launcher {
     launch<Pass>(comba_prepare<T, KeyDim, Pass>, sizeof(PrepareStorage<T>));
   }
 
+  void set_summarizes(bool summarizes) { params_.summarizes = summarizes; }
+
   template <class Pass, bool Wide>
   void run(bool /*pdl*/) {
     params_.slices = ceil_div(params_.template columns<Pass>(), kPanel);

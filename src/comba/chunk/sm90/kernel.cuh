@@ -84,7 +84,7 @@ __device__ void load_values_and_store_output(const typename C::Params& params,
       tma_prefetch(stage[group], params.v, origin(chunk, group));
     }
     shared.pipe_v.producer_acquire(chunk);
-    if (C::Pass::kStoresResult && chunk >= work.begin + C::kValueStages) {
+    if (work.stores_results<typename C::Pass>(params) && chunk >= work.begin + C::kValueStages) {
       for (int group = 0; group < C::kStateGroups; ++group) {
         tma_store(stage[group], params.o, origin(chunk - C::kValueStages, group));
       }
@@ -348,7 +348,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     return;
   }
   prologue(shared, group, warp);
-  if (!kWaitsLast && !(Pass::kForward && params.states.runs_beside_summaries(only.segment))) {
+  if ((!kWaitsLast || is_idle) &&
+      !(Pass::kForward && params.states.runs_beside_summaries(only.segment))) {
     pdl_wait();
   }
   if (is_idle) {

@@ -49,6 +49,8 @@ class Launcher {
     }
   }
 
+  void set_summarizes(bool summarizes) { params_.summarizes = summarizes; }
+
   /// `pdl`: the kernel ahead is another pass, or the scan.
   template <class Pass, bool Wide>
   void run(bool pdl) {

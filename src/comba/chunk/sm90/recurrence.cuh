@@ -57,7 +57,7 @@ __device__ void epilogue(SharedStorage<C>& shared, unsigned chunk, int group, in
                          const Accumulator (&result)[kChunkFrags]) {
   auto& values = shared.values[shared.pipe_v.stage(chunk)][group];
 #pragma unroll
-  for (int j = 0; j < kChunkFrags && C::Pass::kStoresResult; ++j) {
+  for (int j = 0; j < kChunkFrags && !C::Pass::kSummary; ++j) {
     store_transposed(values, kFrag * j, column, round_to<typename C::T>(result[j]));
   }
   fence_proxy_async(Sm90{});
