@@ -100,7 +100,11 @@ def test_a_distributed_call_raises_where_it_has_no_gradient(name):
         pytest.skip("PyTorch 2.10 cannot export this exchange")
     exported = torch.export.export(module, (x,), strict=True).module()
     assert_close(exported(x), module(x))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
+    # PyTorch 2.10's collectives raise first.
+    earlier = "|modified inplace" if torch.__version__ < "2.11" else ""
+    with pytest.raises(
+        RuntimeError if earlier else NotImplementedError, match=f"no backward pass{earlier}"
+    ):
         gradient(exported, x)
 
 
