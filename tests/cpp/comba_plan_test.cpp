@@ -143,7 +143,8 @@ TEST(CombaPlan, TheBackwardPassHasOneSegmentOrAtLeastThree) {
   int split = 0;
   for (int heads = 1; heads < 40; ++heads) {
     for (const int chunks : {1, 2, 5, 16, 128, 1000}) {
-      const Plan plan = make_plan({heads, chunks, 128, 128, 132, true, false, true}, false);
+      const Plan plan =
+          make_plan({heads, chunks, 128, 128, 132, true, false, true, true, 128}, false);
       const std::int64_t segments = ceil_div(chunks, plan.segment_chunks);
       ASSERT_NE(segments, 2);
       ASSERT_TRUE(segments == 1 || heads < 32);
@@ -151,6 +152,28 @@ TEST(CombaPlan, TheBackwardPassHasOneSegmentOrAtLeastThree) {
     }
   }
   EXPECT_GT(split, 0);
+}
+
+TEST(CombaPlan, APreparePassRunsBesideOnlyOneSegmentThatFitsTheGpuWithIt) {
+  int beside = 0;
+  for (int heads = 1; heads < 140; ++heads) {
+    for (const int chunks : {1, 16, 128, 100'000}) {
+      for (const bool is_backward : {false, true}) {
+        const Problem problem{heads, chunks, 128, 128, 132, true, false, is_backward, true, 128};
+        const Plan plan = is_backward ? make_plan(problem, false) : make_plan(problem);
+        ASSERT_TRUE(plan.prepare == Prepare::kNone || chunks < 100'000);
+        ASSERT_TRUE(plan.prepare != Prepare::kAhead || !(plan.wide || plan.wide_summaries));
+        if (plan.prepare == Prepare::kBeside) {
+          ++beside;
+          ASSERT_EQ(plan.segment_chunks, chunks);
+          ASSERT_GE(plan.prepare_lead, 2 * plan.prepare_blocks);
+          ASSERT_LE((is_backward ? 2 : 1) * heads * (plan.prepare_blocks + (plan.wide ? 1 : 2)),
+                    132);
+        }
+      }
+    }
+  }
+  EXPECT_GT(beside, 0);
 }
 
 TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {

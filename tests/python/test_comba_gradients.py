@@ -226,9 +226,14 @@ def test_steps_near_two(dtype, device):
     ids=str,
 )
 def test_a_repeated_key(dtype, beta, limit, device):
+    """A chunk's inverse is then ill-conditioned. That shows where it is rounded to 16 bits, which
+    the CPU does not do, and in the gradients of v, p and beta, not in that of g."""
     args = inputs.comba(1, 200, 1, 128, 128, memory=LONG_MEMORY, dtype=dtype, device=device)
     k = normalize(args.k[:, :1].float() + args.k.float() / 20, dim=-1).to(dtype)
-    check(args._replace(k=k, p=k, beta=torch.full_like(args.beta, beta)), forward_limit=limit)
+    args = args._replace(k=k, p=k, beta=torch.full_like(args.beta, beta))
+    got, want = (f(args, initial_state=states_for(args)) for f in (ours, exact))
+    assert_gradients_accurate(got, want, limit if device == "cuda" else None)
+    assert relative_error(got["g"], want["g"]) <= 2 * COMBA.limits[dtype]
 
 
 @pytest.mark.parametrize("wide", [[], ["beta"], ["g"], ["beta", "g"]], ids=str)
@@ -493,6 +498,17 @@ def test_few_long_heads_are_split_in_time(dtype, sizes, bounds, read):
     args = inputs.comba(1 if bounds else 2, 4500, 1, *sizes, **made)
     args.beta.mul_(0.02)  # so that a state is felt several segments later
     check(args, read=read, l2norm=True, **(packed(args, bounds) if bounds else {}))
+
+
+@pytest.mark.gpu
+@every_p
+@pytest.mark.parametrize("is_packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize(("length", "heads"), [(2100, 6), (1985, 10), (2100, 24), (9000, 1)])
+def test_few_heads_have_a_prepare_pass_beside_or_ahead(length, heads, is_packed, has_p):
+    made = {"values_per_key": 2, "memory": LONG_MEMORY, "device": "cuda"}
+    args = inputs.comba(1, length, heads, 128, 128, **made)
+    options = packed(args, [0, length - 70]) if is_packed else {}
+    check(args if has_p else args._replace(p=None), l2norm=True, **options)
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ SEQUENCES = {
     "odd sizes": (131, (2, 20, 33), {}),
     "fp32": (131, (2, 32, 32), {"dtype": torch.float32}),
     "long": (4163, (2, 64, 128), {"memory": 2000}),
+    "long and prepared": (2100, (1, 128, 72), {"raw": True, "values_per_key": 2}),
 }
 
 

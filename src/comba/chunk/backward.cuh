@@ -24,16 +24,13 @@ inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, std::int
 }
 
 /// The segments of the recompute pass.
-inline SegmentStates plan_segments(const CombaBackwardArgs& args, int padded_key_dim,
-                                   GpuCall& call) {
+inline SegmentStates make_segments(const CombaBackwardArgs& args, const Problem& problem,
+                                   const Plan& plan, GpuCall& call) {
   const Sequences sequences(args.v, args.cu_seqlens);
-  Problem problem = problem_of(args.v, padded_key_dim, call);
-  problem.is_backward = true;
-  const Plan plan = make_plan(problem, false);
   SegmentStates states(segments_of(sequences, plan), args.k, args.v,
                        States::of(args.initial_state));
-  states.transition_columns = padded_key_dim;
-  states.at_splits = allocate_at_splits(states, padded_key_dim, call);
+  states.transition_columns = problem.key_dim;
+  states.at_splits = allocate_at_splits(states, problem.key_dim, call);
   if (sequences.packed()) {
     schedule_varlen(states, {}, problem, plan, -1, call);
   }
@@ -43,18 +40,16 @@ inline SegmentStates plan_segments(const CombaBackwardArgs& args, int padded_key
 /// Fills both kinds of chunk states, Y, and d_v with applied * Z. Both recurrences are bound by
 /// memory in narrow blocks too, and have no wide ones.
 template <class Kernels>
-void launch_recurrences(const CombaBackwardArgs& args, const SegmentStates& states,
-                        const Recurrences& stored, GpuCall& call) {
+void launch_recurrences(const CombaBackwardArgs& args, const Plan& plan,
+                        const SegmentStates& states, const Recurrences& stored, GpuCall& call) {
   SegmentStates d_states = states;
   d_states.initial = States::of(args.d_final_state);
   d_states.transition_columns = 0;
   d_states.at_splits = allocate_at_splits(states, 0, call);
-  Kernels recompute({make_params(args, states, {}, Kernels::kPrepares, call), stored.states},
-                    {args.q, args.k, args.p, args.v, stored.y}, call);
-  Kernels reverse(
-      {make_params(args, d_states, States::of(args.d_initial_state), Kernels::kPrepares, call),
-       stored.d_states},
-      {args.q, args.k, args.p, args.d_o, args.d_v}, call);
+  Kernels recompute({make_params(args, states, {}), stored.states},
+                    {args.q, args.k, args.p, args.v, stored.y}, plan, call);
+  Kernels reverse({make_params(args, d_states, States::of(args.d_initial_state)), stored.d_states},
+                  {args.q, args.k, args.p, args.d_o, args.d_v}, plan, call);
   const auto run_both = [&](bool summarizes) {
     reverse.set_summarizes(summarizes);
     recompute.set_summarizes(summarizes);
@@ -62,8 +57,8 @@ void launch_recurrences(const CombaBackwardArgs& args, const SegmentStates& stat
     recompute.template run<RecomputePass, false>(true);
   };
 
-  recompute.template prepare<RecomputePass>();
-  reverse.template prepare<ReversePass>();
+  recompute.template prepare<RecomputePass>(false);
+  reverse.template prepare<ReversePass>(true);
   if (states.segments.splits() > 0) {
     run_both(true);
     launch_scan(states, call);
@@ -156,9 +151,13 @@ void launch_backward(const CombaBackwardArgs& args, GpuCall& call) {
     const Recurrences stored{call.allocate_like(args.v),
                              allocate_chunk_states(args, keys, columns, call),
                              allocate_chunk_states(args, keys, columns, call)};
-    const SegmentStates states = plan_segments(args, KeyDim, call);
+    using Kernels = Launcher<T, KeyDim, BackwardPassTraits::Params>;
+    Problem problem = problem_of<Kernels>(args, KeyDim, call);
+    problem.is_backward = true;
+    const Plan plan = make_plan(problem, false);
+    const SegmentStates states = make_segments(args, problem, plan, call);
     const CombaBackwardArgs unit = with_l2norm_applied<T>(args, call);
-    launch_recurrences<Launcher<T, KeyDim, BackwardPassTraits::Params>>(unit, states, stored, call);
+    launch_recurrences<Kernels>(unit, plan, states, stored, call);
     if constexpr (kHopper) {
       sm90::launch_gradients(args, stored, call);
     } else {

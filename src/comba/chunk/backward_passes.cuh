@@ -59,7 +59,8 @@ struct ReversePass : BackwardPassTraits {
   }
 };
 
-/// From V to Y. It is launched behind the reverse pass, which has waited for what both need.
+/// From V to Y. It is launched behind the reverse pass, which lets it start only when all that both
+/// read is written, or is announced by a prepare pass beside them.
 struct RecomputePass : BackwardPassTraits {
   static constexpr PdlWait kPdlWait = PdlWait::kLast;
 

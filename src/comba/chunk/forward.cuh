@@ -34,7 +34,7 @@ void launch_forward(const Forward& given, int short_tokens, GpuCall& call) {
   with_row_type(given.k, [&]<class T, int KeyDim> {
     using Kernels = Launcher<T, KeyDim, ChunkParams>;
     const Sequences sequences(given.v, given.cu_seqlens);
-    Problem problem = problem_of(given.v, KeyDim, call);
+    Problem problem = problem_of<Kernels>(given, KeyDim, call);
     problem.may_split = !given.invariant;
     const Plan plan = Kernels::plan(problem, sequences);
     const Segments segments = segments_of(sequences, plan);
@@ -52,12 +52,11 @@ void launch_forward(const Forward& given, int short_tokens, GpuCall& call) {
     }
 
     const Forward args = with_l2norm_applied<T>(given, call);
-    ChunkParams params =
-        make_params(args, states, States::of(args.final_state), Kernels::kPrepares, call);
+    ChunkParams params = make_params(args, states, States::of(args.final_state));
     params.slots = args.slots();
     params.checkpoints = Checkpoints(args.checkpoints);
-    Kernels kernels(params, {args.q, args.k, args.p, args.v, args.o}, call);
-    kernels.template prepare<OutputPass>();
+    Kernels kernels(params, {args.q, args.k, args.p, args.v, args.o}, plan, call);
+    kernels.template prepare<OutputPass>(false);
     if (segments.splits() > 0) {
       kernels.template run<SummaryPass>(plan.wide_summaries, false);
     }

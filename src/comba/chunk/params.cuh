@@ -43,6 +43,14 @@ struct alignas(128) PreparedWy {
   StateFactors factors;
 };
 
+static_assert(sizeof(PreparedWy) == kPreparedBytes);
+
+/// Of a prepare block that runs beside its consumer, in that block's own chunks.
+struct Progress {
+  alignas(128) unsigned stored;  ///< those that are in global memory
+  alignas(128) unsigned wanted;  ///< zero until the consumer has started
+};
+
 /// The token-major tensors that a pass loads and stores.
 struct PassTensors {
   TensorView q, k;
@@ -58,7 +66,7 @@ struct ChunkParams {
   States final;
   Slots slots;
   Checkpoints checkpoints;
-  PreparedWy* prepared;  ///< by head and Segments::first_chunk
+  PreparedWy* prepared = nullptr;  ///< by head and Segments::first_chunk
   int heads_per_key;
   int slices;  ///< blocks that share a segment and head
   /// scale = exponent_scale * outer_scale. The first is positive, and its log joins the decays'
@@ -69,6 +77,9 @@ struct ChunkParams {
   bool before_decay;
   bool l2norm;
   bool summarizes = false;  ///< a backward pass has one kernel for its summaries and its results
+  Progress* progress = nullptr;  ///< by prepare block; only for Prepare::kBeside
+  int prepare_slices = 0;        ///< `slices` of the prepare pass
+  int prepare_lead = 0;          ///< of the Plan
 
   template <class Pass>
   [[nodiscard]] constexpr bool is_summary() const {
@@ -87,8 +98,7 @@ struct ChunkParams {
 
 /// From the arguments of either direction.
 template <class Args>
-ChunkParams make_params(const Args& args, const SegmentStates& states, const States& final,
-                        bool prepares, GpuCall& call) {
+ChunkParams make_params(const Args& args, const SegmentStates& states, const States& final) {
   const float scale = args.scale.value();
   const bool is_usual = scale > 0x1p-20F && scale < 0x1p20F;
   return {.g = FloatTensor(args.g),
@@ -96,8 +106,6 @@ ChunkParams make_params(const Args& args, const SegmentStates& states, const Sta
           .activation = GateActivation(args.raw_gates),
           .states = states,
           .final = final,
-          .prepared = call.allocate<PreparedWy>(
-              prepares ? states.heads * states.segments.most_chunks() : 0),
           .heads_per_key = static_cast<int>(args.v.shape[2] / args.k.shape[2]),
           .slices = 0,
           .exponent_scale = is_usual ? scale : 1,
@@ -105,6 +113,10 @@ ChunkParams make_params(const Args& args, const SegmentStates& states, const Sta
           .has_p = args.p.has_value(),
           .before_decay = args.read == CombaRead::kBeforeDecay,
           .l2norm = args.l2norm};
+}
+
+inline PreparedWy* allocate_prepared(const SegmentStates& states, GpuCall& call) {
+  return call.allocate<PreparedWy>(states.heads * states.segments.most_chunks());
 }
 
 /// What a block computes at a time: some value columns of one head, through the chunks of one
@@ -138,7 +150,8 @@ struct WorkItem {
     return {all.batch, all.first + offset, min(all.length - offset, kChunk)};
   }
 
-  /// A summary's results are final in a sequence's first segment, which knows its state.
+  /// A summary's results are final in the segment that its direction starts with, which knows its
+  /// state.
   template <class Pass>
   [[nodiscard]] __device__ bool stores_results(const ChunkParams& params) const {
     return Pass::kForward ? !Pass::kSummary : !params.summarizes || segment.from_split < 0;
@@ -151,7 +164,8 @@ struct WorkItem {
   }
 };
 
-/// Where a kernel waits for the one ahead of it, under programmatic dependent launch.
+/// Where a kernel waits for the one ahead of it, under programmatic dependent launch. The kernels
+/// of a plan with Prepare::kBeside all wait last; the first of them is launched without PDL.
 enum class PdlWait : std::uint8_t {
   kFirst,  ///< before it lets the next kernel start
   kAfterPrologue,
@@ -177,6 +191,7 @@ struct PassTraits {
   static constexpr bool kSummary = false;     ///< finds what segments do to a state (segments.h)
   static constexpr bool kReverse = false;     ///< goes from the last chunk to the first
   static constexpr bool kPersistent = false;  ///< see sm90/scheduler.cuh
+  static constexpr bool kPrepared = false;    ///< follows an optional prepare pass
   static constexpr PdlWait kPdlWait = PdlWait::kAfterPrologue;
 
   /// Inverts I + M B, in the place of I + B M. That solves for Y = U / beta, and beta joins A and
@@ -204,8 +219,8 @@ __device__ Value uniform(Value value) {
   return Pass::kPersistent ? __shfl_sync(kAllLanes, value, 0) : value;
 }
 
-/// A block takes `Columns` value columns. With none it only prepares the WY transform, whose chunks
-/// are independent, so the blocks of a head divide its tokens.
+/// A block takes `Columns` value columns. With none it only prepares the WY transform, and the
+/// blocks of a head divide its chunks.
 template <class Pass, int Columns>
 __device__ WorkItem find_work_item(const ChunkParams& params) {
   const SegmentStates& states = params.states;
@@ -217,7 +232,7 @@ __device__ WorkItem find_work_item(const ChunkParams& params) {
   WorkItem work{.segment = is_summary && !Pass::kReverse ? states.before(index) : states[index],
                 .head = block / params.slices % states.heads,
                 .first_column = slice * Columns - (is_summary ? states.transition_columns : 0),
-                .reversed = Pass::kReverse && Columns > 0};
+                .reversed = Pass::kReverse};
   if constexpr (!Pass::kForward && Columns > 0) {
     Segment& segment = work.segment;
     if constexpr (Pass::kReverse) {
@@ -230,12 +245,6 @@ __device__ WorkItem find_work_item(const ChunkParams& params) {
   work.prepared =
       params.prepared + work.head * segments.most_chunks() + segments.first_chunk(work.segment);
   Span& span = work.segment.span;
-  if constexpr (Columns == 0) {
-    const int share = ceil_div(static_cast<int>(work.chunks()), params.slices) * kChunk;
-    const int skipped = min(slice * share, span.length);
-    work.prepared += skipped / kChunk;
-    span = {span.batch, span.first + skipped, min(share, span.length - skipped)};
-  }
   // Broadcast, so that the compiler knows these to be warp-uniform.
   for (int* x : {&span.batch, &span.first, &span.length, &work.head, &work.first_column}) {
     *x = __shfl_sync(kAllLanes, *x, 0);

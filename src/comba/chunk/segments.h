@@ -111,7 +111,7 @@ struct SegmentStates {
   int count;
   States initial;
   /// Z of the segment before each split, and after the scan the state there. Column j of M is
-  /// stored as column j - `transition_columns`.
+  /// stored as column j - `transition_columns`. In a reverse pass it is Z' of the segment after.
   States at_splits;
   /// In place, a last segment may overwrite its slot before the first has read it. So the tile
   /// scheduler copies a split sequence's initial state here, under its first split.

@@ -9,12 +9,20 @@
 
 namespace longwave::comba {
 
-inline Problem problem_of(const TensorView& v, int padded_key_dim, const GpuCall& call) {
-  return {.heads = v.shape[0] * v.shape[2],
-          .chunks = ceil_div(v.shape[1], kChunk),
+/// From the arguments of either direction. `Kernels` is a Launcher.
+template <class Kernels, class Args>
+Problem problem_of(const Args& args, int padded_key_dim, const GpuCall& call) {
+  const auto [batch, length, heads, value_dim, unused] = args.v.shape;
+  // The plan of a prepare pass takes each sequence to fill its row.
+  const bool is_one_a_row = Sequences(args.v, args.cu_seqlens).count == batch;
+  return {.heads = batch * heads,
+          .chunks = ceil_div(length, kChunk),
           .key_dim = padded_key_dim,
-          .value_dim = static_cast<int>(v.shape[3]),
-          .multiprocessors = call.device().multiprocessors};
+          .value_dim = static_cast<int>(value_dim),
+          .multiprocessors = call.device().multiprocessors,
+          .may_prepare = Kernels::kHasOptionalPrepare && is_one_a_row,
+          .key_elements =
+              static_cast<int>((args.p ? 3 : 2) * args.k.shape[3] * args.k.shape[2] / heads)};
 }
 
 inline Segments segments_of(const Sequences& sequences, const Plan& plan) {

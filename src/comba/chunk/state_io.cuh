@@ -189,7 +189,7 @@ __device__ __forceinline__ void run_segment(Accumulator (&state)[Frags], const C
   // If a turn stores what the last one left, the long code of the stores does not lie between the
   // roles' mainloops, which would then conflict in the instruction cache. At K = 256 there is no WY
   // mainloop, and that order takes ptxas most of a minute a kernel.
-  constexpr bool kStoresFirst = !has_prepare_pass(kFrag * Frags);
+  constexpr bool kStoresFirst = !needs_prepare_pass(kFrag * Frags);
 #pragma unroll 1
   for (unsigned chunk = 0;; ++row) {
     if (kStoresFirst && store()) {

@@ -61,7 +61,7 @@ struct RowGates {
 };
 
 /// A key's norm joins the exponent of its decay, and so costs nothing for each element. The
-/// warpgroup must synchronise before it pk `scratch.key_logs`.
+/// warpgroup must synchronise before it reads `scratch.key_logs`.
 __device__ inline void store_key_logs(const RowValues& norms, const RowGates& gates,
                                       int first_token, WyScratch& scratch) {
   for (const int e : {0, 2}) {

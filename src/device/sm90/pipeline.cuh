@@ -36,6 +36,11 @@ __device__ inline void fence_proxy_async(Sm90 /*arch*/) {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
+/// The same for global memory, in both directions.
+__device__ inline void fence_proxy_async_global() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+}
+
 /// The full and empty barriers of `Stages` buffers. Iteration n takes stage n % Stages, once the
 /// consumers have released iteration n - Stages.
 ///

@@ -56,6 +56,14 @@ __device__ inline void bulk_store_wait() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
 }
 
+/// After `bulk_store_wait`: returns when all but the last `Pending` groups of stores are written,
+/// and ordered before this thread's later ordinary accesses.
+template <int Pending>
+__device__ inline void bulk_store_wait_until_written() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<Pending>{});
+  fence_proxy_async_global();
+}
+
 /// Starts to write the part of `tile` that lies inside the tensor.
 template <class AnyTile>
 __device__ inline void tma_start_store(const AnyTile& tile, const CUtensorMap& map,

@@ -11,20 +11,23 @@ namespace longwave::comba::sm80 {
 template <class T, int KeyDim, class PassParams>
 class Launcher {
  public:
-  static constexpr bool kPrepares = true;
+  static constexpr bool kHasOptionalPrepare = false;
 
   static Plan plan(const Problem& problem, const Sequences& /*sequences*/) {
     return make_plan(problem, false);
   }
 
-  Launcher(const PassParams& params, const PassTensors& tensors, GpuCall& call)
+  Launcher(const PassParams& params, const PassTensors& tensors, const Plan& /*plan*/,
+           GpuCall& call)
       : params_{params,
                 {Strided(tensors.q), Strided(tensors.k), Strided(tensors.p.value_or(tensors.k)),
                  Strided(tensors.values), MutableStrided(tensors.result)}},
-        call_(call) {}
+        call_(call) {
+    params_.prepared = allocate_prepared(params.states, call);
+  }
 
   template <class Pass>
-  void prepare() {
+  void prepare(bool /*follows_prepare*/) {
     constexpr int kBlocksPerMultiprocessor = 8;
     params_.slices = ceil_div(kBlocksPerMultiprocessor * call_.device().multiprocessors,
                               params_.template segment_heads<Pass>());

@@ -28,11 +28,24 @@ constexpr LoadOrder prepare_order(int panels) {
                         : LoadOrder{}.then({kP, kK}, panels);
 }
 
+/// The block's run of chunks.
+template <class Pass>
+__device__ WorkItem find_share(const ChunkParams& params) {
+  WorkItem work = find_work_item<Pass, 0>(params);
+  Span& span = work.segment.span;
+  const int share = ceil_div(static_cast<int>(work.chunks()), params.slices) * kChunk;
+  const int skipped = min(static_cast<int>(blockIdx.x % params.slices) * share, span.length);
+  work.prepared += skipped / kChunk;
+  work.reversed = false;
+  span = {span.batch, span.first + skipped, min(share, span.length - skipped)};
+  return work;
+}
+
 template <class T, int KeyDim, class Pass>
 __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     comba_prepare(const __grid_constant__ Params<typename Pass::Params> params) {
   auto& shared = shared_memory<PrepareStorage<T>>();
-  const WorkItem work = find_work_item<Pass, 0>(params);
+  const WorkItem work = find_share<Pass>(params);
   const int row = warp_index();
   TilePipeline<T, kPrepareStages, prepare_order<Pass>(KeyDim / kPanel),
                Params<typename Pass::Params>>

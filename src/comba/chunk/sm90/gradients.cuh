@@ -246,7 +246,7 @@ class GradientConsumer {
   static constexpr int kKeyFrags = Shared::kKeys / kFrag;
   using Gradient = Accumulator[kKeyFrags];
 
-  /// Also: the scores' GEMMs have read dO and Z.
+  /// The first also says that the scores' GEMMs have read dO and Z, which F and H overwrite.
   __device__ static UnalignedNamedBarrier key_gains_stored() { return {1, kGradientThreads}; }
   __device__ static UnalignedNamedBarrier weights_stored() { return {2, kGradientThreads}; }
   __device__ static UnalignedNamedBarrier keys_read() { return {3, kGradientThreads}; }
@@ -374,6 +374,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads + kGradientThreads, 1)
   constexpr int kLaunchRegisters = 128;
   auto& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
+    // The warp of the gates' gradients releases a step for all, as it is the last to read it.
     shared.pipe_steps.init(kWarpThreads, kWarpThreads);
     shared.pipe_states.init(1, kGradientThreads);
     shared.pipe_values.init(1, kGradientThreads);

@@ -5,7 +5,8 @@
 // Roles      producer   One warpgroup. A producer warp loads Q, K and P by TMA, another loads V and
 //                       stores O, and two warps sum the gates of alternate chunks.
 //            WY         Up to three warpgroups form T and A of alternate chunks, ahead of the
-//                       state. At K = 256 they are a prepare pass, whose result a producer loads.
+//                       state. Or they are a prepare pass, whose result a producer loads
+//                       (prepare.cuh).
 //            state      One or two consumer warpgroups hold S^T in registers, 64 columns each.
 // Shared     Two to five stages of Q, K and P (48 KB each at K = 128); up to three of T and A
 //            (16 KB) and of V (8 KB a state warpgroup), which the epilogue overwrites with O.
@@ -18,10 +19,14 @@
 // pipe_v     V, then O        TMA                  state           the epilogue has written O
 // pipe_work  a work item      the warp of Q, K, P  all             the role has finished it
 //
+// In a prepare pass, the WY warpgroups release the keys after their GEMMs, and a producer warp
+// consumes pipe_wy.
+//
 // The mainloops of all roles must fit the 32 KB instruction cache together, which is why the WY
 // warps share one branch-free path although their rows differ in length.
 #pragma once
 
+#include "comba/chunk/sm90/prepare.cuh"
 #include "comba/chunk/sm90/recurrence.cuh"
 #include "comba/chunk/sm90/scheduler.cuh"
 #include "comba/chunk/sm90/traits.cuh"
@@ -40,9 +45,13 @@ template <class C>
 __device__ void load_keys(const typename C::Params& params, SharedStorage<C>& shared,
                           const WorkItem& work) {
   const int head = work.head / params.heads_per_key;
+  Throttle throttle;
 #pragma unroll 1
-  for (unsigned chunk = work.begin; chunk < work.end(); ++chunk) {
-    const TileOrigin origin = origin_of(params, work.tokens(chunk), head, 0);
+  for (unsigned chunk = work.begin; chunk < end_step<C>(params, work); ++chunk) {
+    if constexpr (C::kIsPrepare) {
+      throttle.wait(params, chunk);
+    }
+    const TileOrigin origin = origin_of(params, work.tokens(work_step<C>(params, chunk)), head, 0);
     auto& stage = shared.keys[shared.pipe_k.stage(chunk)];
     const auto for_p_and_q = [&](auto copy) {
       if (params.has_p) {
@@ -52,7 +61,7 @@ __device__ void load_keys(const typename C::Params& params, SharedStorage<C>& sh
         copy(stage.q, params.q);
       }
     };
-    if constexpr (C::kKeyStages == 3 && C::kWyGroups == 2) {
+    if constexpr (C::kKeyStages == 3 && C::kWyGroups >= 2) {
       // Only here is a stage released too late to hide DRAM's latency, so the tiles first go to L2.
       // Where bandwidth is the limit, a prefetch costs more than it gains.
       for_p_and_q([&](auto& tile, const CUtensorMap& map) { tma_prefetch(tile, map, origin); });
@@ -79,8 +88,8 @@ __device__ void load_values_and_store_output(const typename C::Params& params,
 #pragma unroll 1
   for (unsigned chunk = work.begin; chunk < work.end() + C::kValueStages; ++chunk) {
     auto& stage = shared.values[shared.pipe_v.stage(chunk)];
-    for (int group = 0; group < C::kStateGroups && chunk < work.end() && C::kValueStages < 3;
-         ++group) {
+    // Beside wider keys, V has too few stages to hide DRAM's latency.
+    for (int group = 0; group < C::kStateGroups && chunk < work.end() && C::kKeyDim > 64; ++group) {
       tma_prefetch(stage[group], params.v, origin(chunk, group));
     }
     shared.pipe_v.producer_acquire(chunk);
@@ -105,45 +114,14 @@ __device__ void sum_gates(const ChunkParams& params, SharedStorage<C>& shared, c
   const HeadActivation activation =
       head_activation<typename C::T, typename C::Pass>(params.activation, work.head);
 #pragma unroll 1
-  for (unsigned chunk = work.first_step(warp, kGateWarps); chunk < work.end();
+  for (unsigned chunk = work.first_step(warp, kGateWarps); chunk < end_step<C>(params, work);
        chunk += kGateWarps) {
     LaneGates gates;
-    gates.load<typename C::T>(params.g, params.beta, work.tokens(chunk), work.head, activation);
+    gates.load<typename C::T>(params.g, params.beta, work.tokens(work_step<C>(params, chunk)),
+                              work.head, activation);
     shared.pipe_k.producer_acquire(chunk);
-    gates.store(shared.gates[shared.pipe_k.stage(chunk)], params.before_decay);
+    gates.store(shared.gates_of(chunk), params.before_decay);
     shared.pipe_k.producer_commit(chunk);
-  }
-}
-
-/// In a prepare pass, this is the consumer of the WY transform.
-template <class C>
-__device__ void store_prepared(SharedStorage<C>& shared, const WorkItem& work) {
-#pragma unroll 1
-  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
-    const unsigned stage = shared.pipe_wy.stage(chunk);
-    shared.pipe_wy.consumer_wait(chunk);
-    shared.pipe_qp.consumer_release(chunk);
-    shared.pipe_k.consumer_release(chunk);
-    bulk_store(&work.prepared[chunk].wy, shared.wy[stage]);
-    bulk_store(&work.prepared[chunk].factors, shared.factors[stage]);
-    bulk_store_wait();
-    shared.pipe_wy.consumer_release(chunk);
-  }
-}
-
-/// After a prepare pass, this is its producer.
-template <class C>
-__device__ void load_prepared(SharedStorage<C>& shared, const WorkItem& work) {
-#pragma unroll 1
-  for (unsigned chunk = 0; chunk < work.chunks(); ++chunk) {
-    const unsigned stage = shared.pipe_wy.stage(chunk);
-    MBarrier& full = shared.pipe_wy.full(chunk);
-    const PreparedWy& prepared = work.prepared[work.chunk_at(chunk)];
-    bulk_prefetch(&prepared, sizeof(prepared));
-    shared.pipe_wy.producer_acquire(chunk);
-    arrive_and_expect_tx(full, sizeof(shared.wy[0]) + sizeof(StateFactors));
-    bulk_load(shared.factors[stage], &prepared.factors, full);
-    bulk_load(shared.wy[stage], &prepared.wy, full);
   }
 }
 
@@ -156,17 +134,20 @@ __device__ void producer(const typename C::Params& params, SharedStorage<C>& sha
       return;
     }
   }
+  if (C::Pass::kPrepared && warp == 1 && params.progress != nullptr) {
+    poll_prepared(params, shared, work);
+  }
   if (!elect_one()) {
     return;
   }
   if (warp == kGateWarps) {
     load_keys(params, shared, work);
-  } else if (warp > kGateWarps && C::kStateGroups == 0) {
-    store_prepared(shared, work);
+  } else if (warp > kGateWarps && C::kIsPrepare) {
+    store_prepared(params, shared, work);
   } else if (warp > kGateWarps) {
     load_values_and_store_output(params, shared, work);
   } else if (C::kWyGroups == 0 && warp == 0) {
-    load_prepared(shared, work);
+    load_prepared(params, shared, work);
   }
 }
 
@@ -196,7 +177,7 @@ __device__ WyRows wait_for_rows(const ChunkParams& params, SharedStorage<C>& sha
     }
   }
   shared.pipe_k.consumer_wait(chunk);
-  const RowGates gates(shared.gates[stage], first_token);
+  const RowGates gates(shared.gates_of(chunk), first_token);
   if constexpr (kComputesNorms) {
     if (params.l2norm) {
       norms.k = row_squares(keys.k, first_token);
@@ -219,12 +200,12 @@ template <class C>
 __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
                             const WorkItem& work, int group, int warp) {
   const NamedBarrier warpgroup{1 + group, kWarpgroupThreads};
-  const unsigned end = uniform<typename C::Pass>(work.end());
+  const unsigned end = uniform<typename C::Pass>(end_step<C>(params, work));
 #pragma unroll 1
   for (unsigned chunk = uniform<typename C::Pass>(work.first_step(group, C::kWyGroups));
        chunk < end; chunk += C::kWyGroups) {
     const auto& keys = shared.keys[shared.pipe_k.stage(chunk)];
-    const Gates& gates = shared.gates[shared.pipe_k.stage(chunk)];
+    const Gates& gates = shared.gates_of(chunk);
     const unsigned stage = shared.pipe_wy.stage(chunk);
 
     const auto [row_gates, norms] = wait_for_rows(params, shared, chunk, kFrag * warp);
@@ -246,6 +227,11 @@ __device__ void wy_mainloop(const ChunkParams& params, SharedStorage<C>& shared,
       warpgroup.arrive_and_wait();
     }
     gemm_wait<0>(Sm90{}, pk, qk);
+    if constexpr (C::kIsPrepare) {
+      fence_proxy_async(Sm90{});
+      shared.pipe_qp.consumer_release(chunk);
+      shared.pipe_k.consumer_release(chunk);
+    }
     scale_scores<typename C::T, typename C::Pass>(qk, row_gates, params, kFrag * warp,
                                                   shared.factors[stage]);
 
@@ -309,18 +295,21 @@ __device__ __forceinline__ void state_mainloop(const typename C::Params& params,
 template <class C>
 __device__ void prologue(SharedStorage<C>& shared, int group, int warp) {
   if (threadIdx.x == 0) {
-    constexpr int kConsumers = std::max(C::kStateGroups * kWarpgroupThreads, 1);
+    constexpr int kConsumers = std::max(C::kStateGroups, 1) * kWarpgroupThreads;
     shared.pipe_qp.init(1, kConsumers);
     shared.pipe_k.init(C::kWyGroups > 0 ? 1 + kWarpThreads : 1, kConsumers);
-    shared.pipe_wy.init(C::kWyGroups > 0 ? kWarpgroupThreads : 1, kConsumers);
+    shared.pipe_wy.init(C::kWyGroups > 0 ? kWarpgroupThreads : 1, C::kIsPrepare ? 1 : kConsumers);
     shared.pipe_v.init(1, kConsumers);
     shared.pipe_norms.init(kConsumers, 1);
+    if constexpr (C::Pass::kPrepared) {
+      shared.pipe_stored.init(kWarpThreads, 1);
+    }
     if constexpr (C::Pass::kPersistent) {
       shared.pipe_work.init(1, C::kThreads);
     }
   }
-  static_assert(C::kWarpgroups >= C::kWyStages);
-  if (group < C::kWyStages) {
+  static_assert(C::kWyGroups == 0 || C::kWarpgroups >= C::kWyStages);
+  if (C::kWyGroups > 0 && group < C::kWyStages) {
     clear_upper_triangle(shared.wy[group], warp);
   }
   fence_proxy_async(Sm90{});
@@ -337,9 +326,13 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const int warp = warp_index() % kWarpgroupWarps;
   const WorkItem only = Pass::kPersistent ? WorkItem{} : find_work_item<Pass, C::kColumns>(params);
   const bool is_idle = !Pass::kPersistent && only.is_empty(C::kColumns);
-  constexpr bool kWaitsLast = Pass::kPdlWait == PdlWait::kLast && C::kStateGroups > 0;
-  if constexpr (Pass::kPdlWait == PdlWait::kFirst) {
+  const bool is_beside = (C::kIsPrepare || Pass::kPrepared) && params.progress != nullptr;
+  const bool waits_last = is_beside || (Pass::kPdlWait == PdlWait::kLast && !C::kIsPrepare);
+  if (Pass::kPdlWait == PdlWait::kFirst && !is_beside) {
     pdl_wait();
+  }
+  if (C::kIsPrepare && is_beside) {
+    reset_progress(params.progress[blockIdx.x]);
   }
   pdl_launch_dependents();
   // This kernel's end must imply the previous kernel's, so some block has to wait even if all are
@@ -348,7 +341,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     return;
   }
   prologue(shared, group, warp);
-  if ((!kWaitsLast || is_idle) &&
+  if ((!waits_last || is_idle) &&
       !(Pass::kForward && params.states.runs_beside_summaries(only.segment))) {
     pdl_wait();
   }
@@ -360,6 +353,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     set_max_registers<C::kProducerRegisters, C::kLaunchRegisters>(Sm90{});
     for_each_work_item(params, shared, only, warp == kGateWarps,
                        [&](const WorkItem& work) { producer(params, shared, work, warp); });
+    if (waits_last) {
+      __syncwarp();  // the wait would also stall the elected thread
+      pdl_wait();
+    }
   } else if (group <= C::kWyGroups) {
     if constexpr (C::kWyGroups > 0) {
       set_max_registers<C::kWyRegisters, C::kLaunchRegisters>(Sm90{});
@@ -373,9 +370,6 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     for_each_work_item(params, shared, only, false, [&](const WorkItem& work) {
       state_mainloop(params, shared, work, group - 1 - C::kWyGroups, warp, normed);
     });
-    if constexpr (kWaitsLast) {
-      pdl_wait();
-    }
   }
 }
 

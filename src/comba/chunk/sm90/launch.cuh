@@ -1,6 +1,8 @@
 // Launches the passes of the chunk kernel on Hopper.
 #pragma once
 
+#include <algorithm>
+
 #include "comba/chunk/sm90/kernel.cuh"
 #include "runtime/gpu_call.h"
 #include "runtime/tensor_map.h"
@@ -18,18 +20,34 @@ struct WithoutPools : Pass {
   static constexpr bool kPools = false;
 };
 
+template <class Pass>
+struct Prepared : Pass {
+  static constexpr bool kPrepared = true;
+};
+
 template <class T, int KeyDim, class PassParams>
 class Launcher {
  public:
-  static constexpr bool kPrepares = has_prepare_pass(KeyDim);
+  /// It takes ten more kernels, so only the dtype and size of most models have it.
+  static constexpr bool kHasOptionalPrepare = !kIsFloat16<T> && KeyDim == 128;
 
   static Plan plan(Problem problem, const Sequences& sequences) {
-    problem.may_overlap = !kPrepares;  // after a prepare pass, every block has to wait
+    problem.may_overlap = !kNeedsPrepare;  // after a prepare pass, every block has to wait
     return sequences.packed() ? make_packed_plan(problem, sequences.count) : make_plan(problem);
   }
 
-  Launcher(const PassParams& params, const PassTensors& tensors, GpuCall& call)
-      : params_{params}, call_(call) {
+  Launcher(const PassParams& params, const PassTensors& tensors, const Plan& plan, GpuCall& call)
+      : params_{params}, prepare_(kNeedsPrepare ? Prepare::kAhead : plan.prepare), call_(call) {
+    const int segment_heads = params.states.count * params.states.heads;
+    if (prepare_ != Prepare::kNone) {
+      params_.prepared = allocate_prepared(params.states, call);
+      params_.prepare_slices = std::max(call.device().multiprocessors / segment_heads, 1);
+    }
+    if (prepare_ == Prepare::kBeside) {
+      params_.prepare_slices = plan.prepare_blocks;
+      params_.prepare_lead = plan.prepare_lead;
+      params_.progress = call.allocate<Progress>(segment_heads * plan.prepare_blocks);
+    }
     if (!call.measuring()) {
       const auto map = params.states.segments.sequences.packed() ? make_varlen_map : make_tile_map;
       params_.q = map(tensors.q, kChunk);
@@ -40,23 +58,31 @@ class Launcher {
     }
   }
 
+  /// `follows_prepare`: the kernel ahead is the prepare pass of the other recurrence.
   template <class Pass>
-  void prepare() {
-    if constexpr (kPrepares) {
-      params_.slices =
-          std::max(call_.device().multiprocessors / params_.template segment_heads<Pass>(), 1);
-      launch<Traits<T, KeyDim, Pass, 0>>(false);
+  void prepare(bool follows_prepare) {
+    if constexpr (kNeedsPrepare || kHasOptionalPrepare) {
+      if (prepare_ != Prepare::kNone) {
+        params_.slices = params_.prepare_slices;
+        launch<Traits<T, KeyDim, Pass, 0>>(follows_prepare && prepare_ == Prepare::kBeside);
+      }
     }
   }
 
   void set_summarizes(bool summarizes) { params_.summarizes = summarizes; }
 
-  /// `pdl`: the kernel ahead is another pass, or the scan.
+  /// `pdl`: the kernel ahead is another pass, or the scan. After a prepare pass it is implied.
   template <class Pass, bool Wide>
   void run(bool pdl) {
     using C = Traits<T, KeyDim, Pass, Wide ? 2 : 1>;
     params_.slices = ceil_div(params_.template columns<Pass>(), C::kColumns);
-    launch<C>(pdl || kPrepares);
+    if constexpr (kHasOptionalPrepare && !Pass::kPersistent && !(Wide && Pass::kSummary)) {
+      if (prepare_ != Prepare::kNone) {
+        launch<Traits<T, KeyDim, Prepared<Pass>, C::kStateGroups>>(true);
+        return;
+      }
+    }
+    launch<C>(pdl || kNeedsPrepare);
   }
 
   template <class Pass>
@@ -68,8 +94,8 @@ class Launcher {
       }
     }
     // Only wide blocks come in several waves, so only they gain from being persistent.
-    if constexpr (Pass::kForward && Pass::kQueries && !kPrepares) {
-      if (wide && !params_.states.overlapped) {
+    if constexpr (Pass::kForward && Pass::kQueries && !kNeedsPrepare) {
+      if (wide && !params_.states.overlapped && prepare_ == Prepare::kNone) {
         run<Persistent<Pass>, true>(pdl);
         return;
       }
@@ -78,6 +104,8 @@ class Launcher {
   }
 
  private:
+  static constexpr bool kNeedsPrepare = needs_prepare_pass(KeyDim);
+
   template <class C>
   void launch(bool pdl) {
     const int work_items = params_.template segment_heads<typename C::Pass>() * params_.slices;
@@ -85,7 +113,8 @@ class Launcher {
         C::Pass::kPersistent ? std::min(work_items, call_.device().multiprocessors) : work_items;
     // Two neighbouring multiprocessors share an instruction cache, which cannot hold the mainloops
     // of two passes. Where passes run side by side, clusters of two give both the same pass.
-    const bool has_company = C::Pass::kForward ? params_.states.overlapped : C::kStateGroups > 0;
+    const bool has_company = prepare_ == Prepare::kBeside ||
+                             (C::Pass::kForward ? params_.states.overlapped : !C::kIsPrepare);
     call_.launch(comba_chunk<C>,
                  {.grid = dim3(blocks),
                   .threads = C::kThreads,
@@ -96,6 +125,7 @@ class Launcher {
   }
 
   Params<PassParams> params_;
+  Prepare prepare_;
   GpuCall& call_;
 };
 

@@ -126,8 +126,8 @@ __device__ void advance_state(PassTraits /*pass*/, const ChunkParams& params,
       output[j] = output[j] * column_factors[j];
     }
   }
-  // After a prepare pass V has a single stage, whose next load must not queue behind Q and P.
-  if constexpr (C::kWyGroups > 0) {
+  // At K = 256, V has a single stage, whose next load must not queue behind Q and P.
+  if constexpr (C::kValueStages > 1) {
     shared.pipe_qp.consumer_release(chunk);
   }
   load_columns(column_factors, factors.write);
@@ -152,7 +152,7 @@ __device__ void advance_state(PassTraits /*pass*/, const ChunkParams& params,
   shared.pipe_wy.consumer_release(chunk);
   epilogue(shared, chunk, group, column, C::kQueries ? output : update);
   gemm_wait<0>(Sm90{}, state);
-  if constexpr (C::kWyGroups == 0) {
+  if constexpr (C::kValueStages == 1) {
     shared.pipe_qp.consumer_release(chunk);
   }
   shared.pipe_k.consumer_release(chunk);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <type_traits>
 #include <variant>
 
 #include "comba/chunk/wy.cuh"
@@ -31,10 +32,12 @@ struct Traits {
   static constexpr bool kWide = StateGroups == 2;
 
   static constexpr int kStateGroups = StateGroups;
-  static constexpr int kWyGroups = has_prepare_pass(KeyDim) ? StateGroups == 0
-                                   : kWide                  ? 1
-                                   : KeyDim == 64           ? 3
-                                                            : 2;
+  static constexpr bool kIsPrepare = StateGroups == 0;
+  static constexpr int kWyGroups = needs_prepare_pass(KeyDim)   ? kIsPrepare
+                                   : Pass::kPrepared            ? 0
+                                   : kWide                      ? 1
+                                   : KeyDim == 64 || kIsPrepare ? 3
+                                                                : 2;
   /// A lone WY warpgroup sets the pace, so the state warpgroups compute the l2 norms for it.
   static constexpr bool kNormsInStateGroups = kFusesNorms && kWide && kWyGroups > 0;
   static constexpr int kWarpgroups = 1 + kWyGroups + kStateGroups;
@@ -42,12 +45,15 @@ struct Traits {
   static constexpr int kColumns = kStateGroups * kWarpgroupRows;
 
   static constexpr int kKeyStages = KeyDim == 256 ? 2 : KeyDim == 128 ? 3 : kWide ? 4 : 5;
-  static constexpr int kValueStages = KeyDim == 256 ? 1 : KeyDim == 128 ? 2 : 3;
+  static constexpr int kValueStages = KeyDim == 256 || kIsPrepare                 ? 1
+                                      : KeyDim == 128 && (kWyGroups > 0 || kWide) ? 2
+                                                                                  : 3;
   static constexpr int kWyStages = KeyDim == 256 ? 1 : KeyDim == 128 && kWide ? 2 : 3;
 
-  /// Two warpgroups need no setmaxnreg: each can have all the registers that a thread may.
+  /// Two warpgroups need no setmaxnreg: each can have all the registers that a thread may. Nor
+  /// does a prepare pass.
   static constexpr int kLaunchRegisters = 512 / kWarpgroups / 8 * 8;
-  static constexpr int kProducerRegisters = kWarpgroups == 2 ? kLaunchRegisters : 24;
+  static constexpr int kProducerRegisters = kWarpgroups == 2 || kIsPrepare ? kLaunchRegisters : 24;
   static constexpr int kWyRegisters = kWide ? 104 : kLaunchRegisters;
   static constexpr int kStateRegisters =
       (kWarpgroups * kLaunchRegisters - kProducerRegisters - kWyGroups * kWyRegisters) /
@@ -71,7 +77,8 @@ struct SharedStorage {
   Keys keys[C::kKeyStages];
   WyTiles<typename C::T> wy[C::kWyStages];
   typename C::ValueTile values[C::kValueStages][std::max(C::kStateGroups, 1)];
-  Gates gates[C::kKeyStages];
+  /// A prepare pass releases the keys before it is done with their gates.
+  Gates gates[C::kIsPrepare ? 2 * C::kKeyStages : C::kKeyStages];
   StateFactors factors[C::kWyStages];
   /// Of K, Q and P, as far as the pass has them.
   std::conditional_t<C::kNormsInStateGroups, float[C::kKeyStages][3][kChunk], std::monostate> norms;
@@ -83,9 +90,14 @@ struct SharedStorage {
   Pipeline<C::kWyStages, std::max(C::kWyGroups, 1)> pipe_wy;
   Pipeline<C::kValueStages> pipe_v;
   Pipeline<C::kKeyStages> pipe_norms;
+  Pipeline<C::Pass::kPrepared ? 16 : 1> pipe_stored;  ///< holds no data; see prepare.cuh
 
   WorkItem work[3];  ///< of a persistent block
   Pipeline<3> pipe_work;
+
+  __device__ Gates& gates_of(unsigned chunk) {
+    return gates[chunk % std::extent_v<decltype(gates)>];
+  }
 };
 
 }  // namespace longwave::comba::sm90
