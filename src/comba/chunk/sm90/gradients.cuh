@@ -279,9 +279,12 @@ class GradientConsumer {
     if constexpr (IsDk) {
       sums.states[first_row_ / kFrag] =
           warp_dot<T>(shared_.state, shared_.d_state) * fast_exp2(gates.log_decay[kChunk - 1]);
-      fence_proxy_async(Sm90{});
     }
     gemm_wait<0>(Sm90{}, term);
+    if constexpr (IsDk) {
+      // Orders `warp_dot`'s reads before the next load. Ahead of the wait, it crashes ptxas 12.8.
+      fence_proxy_async(Sm90{});
+    }
     shared_.pipe_states.consumer_release(n);
     if (is_first) {
       shared_.pipe_keys.consumer_wait(item);

@@ -69,7 +69,7 @@ struct SharedStorage {
   struct Keys {
     typename C::KeyTile q, k, p;
 
-    [[nodiscard]] __device__ const auto& read_keys(const ChunkParams& params) const {
+    [[nodiscard]] __device__ const C::KeyTile& read_keys(const ChunkParams& params) const {
       return params.has_p ? p : k;
     }
   };
