@@ -165,8 +165,8 @@ struct ScoreRows {
       const Accumulator decay = generate([&](int e) { return fast_exp2(logs[e] - earlier[e]); });
       const Accumulator weight =
           scores[j] * gains * (decay * ColumnValues::load(key_gains + kFrag * j));
-      weights[j] = keep_lower(round_to<T>(kIsFloat16<T> ? weight * range : weight),
-                              reach - kFrag * j);
+      weights[j] =
+          keep_lower(round_to<T>(kIsFloat16<T> ? weight * range : weight), reach - kFrag * j);
       const Accumulator terms = generate([&](int e) {
         const bool has_decay = kFrag * j + column_of(e) - row_of(e) <= last_with_decay;
         return has_decay ? weight[e] * products[j][e] : 0;
