@@ -276,7 +276,7 @@ int launch(Params<Backward>& params, const Args& args, GpuCall& call) {
   params.width = static_cast<int>(args.weight.shape[0]);
   params.eps = args.eps;
   params.silu = args.activation == NormGate::kSilu;
-  if (params.rows == 0) {
+  if (params.rows == 0 || params.width == 0) {
     return 0;
   }
   int blocks = 0;
