@@ -26,7 +26,8 @@ struct ScanParams {
 class SummaryRow {
  public:
   __device__ SummaryRow(const States& all, int key, int key_dim)
-      : first_(all(0, static_cast<int>(blockIdx.y)).at<float>(min(key, key_dim - 1), 0)),
+      : first_(all.first.at<float>(min(key, key_dim - 1), 0) +
+               blockIdx.y * (all.byte_strides[1] / std::int64_t{sizeof(float)})),
         split_stride_(all.byte_strides[0] / std::int64_t{sizeof(float)}),
         column_stride_(key_dim) {}
 
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(kMostKeys, 1)
   };
   pdl_launch_dependents();
 
-  Columns state;
+  Columns state = {};
   const auto multiply = [&](Part& part, int first) {
     __syncthreads();  // this also keeps the loads ahead of the products
     if constexpr (Reverse) {
