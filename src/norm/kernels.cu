@@ -282,7 +282,7 @@ int launch(Params<Backward>& params, const Args& args, GpuCall& call) {
   int blocks = 0;
   with_float_type(args.x.dtype, [&]<class T> {
     const unsigned lanes = ceil_div(params.width, ThreadColumns<T>::kCount);
-    const int tiles = ceil_div<int>(lanes, kWarpThreads);
+    const int tiles = std::max(ceil_div<int>(lanes, kWarpThreads), 1);
     params.row_lanes = std::min<int>(std::bit_ceil(lanes), kWarpThreads);
     const int rows_at_a_time = kThreads / params.row_lanes;
     const int turns = ceil_div(params.rows, rows_at_a_time);
