@@ -100,6 +100,7 @@ def _autograd_kernel(
     dispatch = operator._op  # without the frame of OpOverload.__call__
 
     def run(*args: Any) -> Any:
+        # Only `with` ends the guard for certain: Dynamo can keep the object alive past its frame.
         with _AutoDispatchBelowAutograd():
             return dispatch(*args)
 
@@ -120,13 +121,8 @@ def _autograd_kernel(
                     return differentiate(*args)
         if forward_ad._current_level >= 0:
             refuse_transforms(name, args)
-        # Inference mode is below autograd already. The guard holds for its lifetime, and `with`
-        # would double its cost.
-        guard = None if is_inference_mode_enabled() else _AutoDispatchBelowAutograd()
-        try:
-            result = dispatch(*args)
-        finally:
-            del guard
+        # Inference mode is below autograd already.
+        result = dispatch(*args) if is_inference_mode_enabled() else run(*args)
         for i in written:
             if args[i] is not None:
                 mark_written(name, args[i])

@@ -74,6 +74,19 @@ def test_a_compiled_call_names_it_too():
         compiled(X, None, X)
 
 
+@pytest.mark.parametrize("name", calls.NAMES)
+def test_autograd_works_after_a_refused_compiled_call(name):
+    """Dynamo then runs the frames that raised eagerly, and traces those below them one by one."""
+    module, x = calls.Residual(name), activations()
+    want = calls.gradient(module, x)
+    with pytest.raises(TypeError):
+        torch.compile(longwave.parallel_based, backend="aot_eager")(X, None, X)
+    compiled = torch.compile(module, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), module(x))
+    torch.testing.assert_close(calls.gradient(compiled, x), want)
+    torch.testing.assert_close(calls.gradient(module, x), want)
+
+
 @pytest.mark.parametrize("step", calls.STATE_SHAPES)
 @pytest.mark.parametrize("axis", [0, -2, -1])
 def test_a_state_that_overlaps_itself_is_refused(step, axis, device):
