@@ -23,7 +23,7 @@ from torch._C import (  # type: ignore[attr-defined, unused-ignore]
     _AutoDispatchBelowAutograd,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from longwave._arguments import require_tensors, require_tensors_or_none
 from longwave._autograd import call_forward_only, call_in_place, mark_written, refuse_transforms
@@ -99,8 +99,11 @@ def _autograd_kernel(
     tensors = [i for i, x in enumerate(arguments) if "Tensor" in str(x.type)]
     dispatch = operator._op  # without the frame of OpOverload.__call__
 
+    # Once a function has raised while traced, Dynamo runs it eagerly and starts to trace in those
+    # that it calls. So a trace can start in `run` or `kernel`, and then holds the operator too.
     def run(*args: Any) -> Any:
-        # Only `with` ends the guard for certain: Dynamo can keep the object alive past its frame.
+        if is_dynamo_compiling():
+            return operator(*args)
         with _AutoDispatchBelowAutograd():
             return dispatch(*args)
 
@@ -113,6 +116,8 @@ def _autograd_kernel(
         return formula.apply(*args)  # type: ignore[no-untyped-call, unused-ignore]
 
     def kernel(*args: Any) -> Any:
+        if is_dynamo_compiling():
+            return operator(*args)
         # The dispatcher omits trailing arguments that have their default values.
         args += defaults[len(args) :]
         if is_grad_enabled():

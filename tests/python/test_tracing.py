@@ -66,6 +66,16 @@ def test_a_compiled_transform_raises(name, transform):
         compiled(activations())
 
 
+@pytest.mark.parametrize("name", ["comba", "based", "video", "short_conv", "norm"])
+def test_a_call_compiles_whole_after_a_refused_transform(name):
+    module, x = Residual(name), activations()
+    with pytest.raises(NotImplementedError, match="longwave"):
+        torch.compile(TRANSFORMS["grad"](module), backend="aot_eager")(x)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x), module(x))
+    assert_close(gradient(compiled, x), gradient(module, x))
+
+
 @every_call
 def test_a_dual_tensor_in_a_compiled_function_raises(name):
     compiled, x = torch.compile(Residual(name), backend="aot_eager"), activations()
