@@ -83,6 +83,8 @@ struct GradientStorage {
   Pipeline<2> pipe_values;
   Pipeline<1> pipe_keys;
   Pipeline<2> pipe_sums;
+  /// A phase for each step. Racecheck cannot follow named barriers here.
+  MBarrier key_gains_stored, weights_stored;
 
   __device__ const GradientStep& wait_for_step(unsigned n) {
     pipe_steps.consumer_wait(n);
@@ -246,10 +248,11 @@ class GradientConsumer {
   static constexpr int kKeyFrags = Shared::kKeys / kFrag;
   using Gradient = Accumulator[kKeyFrags];
 
-  /// The first also says that the scores' GEMMs have read dO and Z, which F and H overwrite.
-  __device__ static UnalignedNamedBarrier key_gains_stored() { return {1, kGradientThreads}; }
-  __device__ static UnalignedNamedBarrier weights_stored() { return {2, kGradientThreads}; }
-  __device__ static UnalignedNamedBarrier keys_read() { return {3, kGradientThreads}; }
+  /// The scores' GEMMs have read dO or Z, which F or H overwrites.
+  [[nodiscard]] __device__ NamedBarrier values_read() const {
+    return {2 + role_, kWarpgroupThreads};
+  }
+  __device__ static UnalignedNamedBarrier keys_read() { return {1, kGradientThreads}; }
 
   __device__ const auto& keys_of(int role) const {
     return shared_.keys[role == kDp && !params_.has_p ? kDk : role];
@@ -297,26 +300,26 @@ class GradientConsumer {
       const RowValues gains{beta.x[0] * norms.x[0], beta.x[1] * norms.x[1]};
       shared_.key_gains[first_row_ + row_of(0)] = gains.x[0];
       shared_.key_gains[first_row_ + row_of(2)] = gains.x[1];
-      key_gains_stored().arrive();
+      shared_.key_gains_stored.arrive();
       sums.store_rows(kDk, first_row_,
                       add_scaled(sum, term, write_factors(gates, gains, first_row_)));
       shared_.pipe_sums.producer_commit(n);
-      weights_stored().arrive_and_wait();
+      shared_.weights_stored.wait(n % 2);
       gemm_atb<Acc::kAdd>(Sm90{}, sum, shared_.weights(n, kDq), shared_.keys[kDq]);
       gemm_atb<Acc::kAdd>(Sm90{}, sum, shared_.weights(n, kDp), keys_of(kDp));
     } else {
       const ScoreRows<T> rows(gates, first_row_, role_ == kDp, params_.scale, norms);
       const RowValues dots = add_scaled(sum, term, rows.state_factors());
-      // Both waits have passed. They keep the compilers from starting the GEMMs below, for which
-      // they lack the registers, before `term` is used up.
+      // No GEMM is in flight. Here, these waits keep the compilers from starting the GEMMs below,
+      // for which they lack the registers, before `term` is used up.
       gemm_wait<0>(Sm90{}, sum);
-      shared_.pipe_values.consumer_wait(n);
+      shared_.key_gains_stored.wait(n % 2);
       Accumulator scores[kChunkFrags];
       Accumulator products[kChunkFrags];
       gemm_abt<Acc::kZeroInit>(Sm90{}, scores, values[role_], values[kDk]);
       gemm_abt<Acc::kZeroInit>(Sm90{}, products, keys_of(role_), shared_.keys[kDk]);
       gemm_wait<0>(Sm90{}, scores, products);
-      key_gains_stored().arrive_and_wait();
+      values_read().arrive_and_wait();
       Fragment weights[kChunkFrags];
       rows.form(weights, scores, products, gates, shared_.key_gains, params_.before_decay, 1, dots,
                 sums);
@@ -326,7 +329,7 @@ class GradientConsumer {
         store_fragment(shared_.weights(n, role_), first_row_, kFrag * j, weights[j]);
       }
       fence_proxy_async(Sm90{});
-      weights_stored().arrive();
+      shared_.weights_stored.arrive();
       gemm_ab<Acc::kAdd>(Sm90{}, sum, weights, shared_.keys[kDk]);
     }
     gemm_wait<0>(Sm90{}, sum);
@@ -383,6 +386,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads + kGradientThreads, 1)
     shared.pipe_values.init(1, kGradientThreads);
     shared.pipe_keys.init(1, kGradientThreads);
     shared.pipe_sums.init(kGradientThreads, kWarpThreads);
+    shared.key_gains_stored.init(kWarpgroupThreads);
+    shared.weights_stored.init(2 * kWarpgroupThreads);
   }
   fence_proxy_async(Sm90{});
   __syncthreads();
