@@ -100,7 +100,7 @@ def _autograd_kernel(
     dispatch = operator._op  # without the frame of OpOverload.__call__
 
     # Once a function has raised while traced, Dynamo runs it eagerly and starts to trace in those
-    # that it calls. So a trace can start in `run` or `kernel`, and then holds the operator too.
+    # that it calls. So a trace can start in any of these three, and then holds the operator too.
     def run(*args: Any) -> Any:
         if is_dynamo_compiling():
             return operator(*args)
@@ -108,7 +108,8 @@ def _autograd_kernel(
             return dispatch(*args)
 
     def differentiate(*args: Any) -> Any:
-        refuse_transforms(name, args)
+        if is_dynamo_compiling():
+            return operator(*args)
         if written:
             return call_in_place(name, run, args, written)
         if formula is None:
@@ -123,6 +124,7 @@ def _autograd_kernel(
         if is_grad_enabled():
             for i in tensors:
                 if args[i] is not None and args[i].requires_grad:
+                    refuse_transforms(name, args)
                     return differentiate(*args)
         if forward_ad._current_level >= 0:
             refuse_transforms(name, args)
