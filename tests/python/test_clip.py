@@ -86,7 +86,8 @@ def test_layouts(layout, history, device):
 @pytest.mark.parametrize("frame_tokens", [1, 7, 64, 129])
 def test_frame_sizes(frame_tokens, head_dim, history, device):
     options = {"capacity": 2, "sink": 1, "history": history, "device": device}
-    check(inputs.clip(1, max(4, 40 // frame_tokens), frame_tokens, 1, head_dim, **options))
+    # A relative error over only a few rows is mostly chance, so small frames come in a batch.
+    check(inputs.clip(max(1, 32 // frame_tokens), 4, frame_tokens, 1, head_dim, **options))
 
 
 @pytest.mark.parametrize("head_dim", [8, 64, 72, 128, 136, 256])
