@@ -13,6 +13,7 @@ is read from its schema.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,7 @@ def _autograd_kernel(
     arguments = operator._schema.arguments
     defaults = tuple(x.default_value for x in arguments)
     written = [i for i, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write]
-    tensors = [i for i, x in enumerate(arguments) if "Tensor" in str(x.type)]
+    is_tensor = ["Tensor" in str(x.type) for x in arguments]
     dispatch = operator._op  # without the frame of OpOverload.__call__
 
     # Once a function has raised while traced, Dynamo runs it eagerly and starts to trace in those
@@ -122,14 +123,17 @@ def _autograd_kernel(
         # The dispatcher omits trailing arguments that have their default values.
         args += defaults[len(args) :]
         if is_grad_enabled():
-            for i in tensors:
-                if args[i] is not None and args[i].requires_grad:
+            for x in compress(args, is_tensor):
+                if x is not None and x.requires_grad:
                     refuse_transforms(name, args)
                     return differentiate(*args)
         if forward_ad._current_level >= 0:
             refuse_transforms(name, args)
-        # Inference mode is below autograd already.
-        result = dispatch(*args) if is_inference_mode_enabled() else run(*args)
+        if is_inference_mode_enabled():  # which is below autograd already
+            result = dispatch(*args)
+        else:
+            with _AutoDispatchBelowAutograd():
+                result = dispatch(*args)
         for i in written:
             if args[i] is not None:
                 mark_written(name, args[i])
