@@ -7,7 +7,8 @@
 
 namespace longwave::based {
 
-inline constexpr int kScanThreads = 128;
+/// Few large blocks leave multiprocessors free, on which the main kernel can start its prologue.
+inline constexpr int kScanThreads = 512;
 
 /// Replaces the partial states of one sequence by their inclusive sums, a float4 a thread. The grid
 /// is (sequences x state kinds x head slices, parts of a state).
