@@ -68,6 +68,12 @@ VIDEO_MODELS = [
     ([18], 3, 1560, 40, 128),
     ([24], 8, 880, 24, 128),
 ]
+VIDEO_8BIT_OTHERS = [
+    ([24], 3, 1024, 12, 128),
+    ([20], 3, 1536, 20, 64),
+    ([21], 3, 1560, 6, 256),
+    ([32], 4, 256, 16, 128),
+]
 VIDEO_HISTORY = [([21], 3, 1560, 12, 128), ([210], 3, 1560, 12, 128)]
 CLIP = [  # F, S, NH, frames a chunk, teacher forcing
     (21, 1560, 12, 3, False),
@@ -229,6 +235,11 @@ def video_forward(shapes: list[VideoShape], peers: bool) -> Cases:
         yield str(shape), video.forward(inputs.video(*shape, device="cuda"), peers)
 
 
+def video_8bit(shapes: list[VideoShape], _peers: bool) -> Cases:
+    for shape in shapes:
+        yield str(shape), video.quantized(inputs.video(*shape, device="cuda"))
+
+
 def video_train(peers: bool) -> Cases:
     for shape in VIDEO_MODELS[:2]:
         yield str(shape), video.training(inputs.video(*shape, device="cuda"), peers)
@@ -324,6 +335,8 @@ SUITES: dict[str, Callable[[bool], Cases]] = {
     "based-layer": based_layer,
     "video": partial(video_forward, VIDEO),
     "video-models": partial(video_forward, VIDEO_MODELS),
+    "video-8bit": partial(video_8bit, VIDEO_MODELS),
+    "video-8bit-others": partial(video_8bit, VIDEO_8BIT_OTHERS),
     "video-train": video_train,
     "video-train-all": video_train_all,
     "video-balance": video_balance,

@@ -7,7 +7,7 @@ from typing import Any
 
 import reference
 import torch
-from reference.accuracy import VIDEO_LIMITS
+from reference.accuracy import QUANTIZED_LIMIT, VIDEO_LIMITS
 from reference.inputs import VideoInputs
 from reference.video import gather
 from torch import Tensor
@@ -47,6 +47,25 @@ def even_batch(args: VideoInputs, peers: bool) -> list[Contender]:
     batch = [torch.cat(rows) for rows in zip(*dense_requests(args), strict=True)]
     calls = {name: partial(dense_attention, backend, *batch) for name, backend in PEERS.items()}
     return [ours, *(ours.peer(name, call) for name, call in calls.items())]
+
+
+def quantized(args: VideoInputs) -> list[Contender]:
+    """An 8-bit FrameCache and a 16-bit one, of one request's frames."""
+    (exact,) = forward(args, peers=False)
+    slots = args.frame_table[0, : int(args.cache_frames[0])]
+
+    def attend(is_quantized: bool) -> Callable[[], Any]:
+        place: dict[str, Any] = {"dtype": args.q.dtype, "device": args.q.device}
+        cache = longwave.FrameCache(
+            1, *args.k_cache.shape[2:], capacity=len(slots), **place, quantized=is_quantized
+        )
+        cache.append(*(pool[:, slots].flatten(1, 2) for pool in (args.k_cache, args.v_cache)))
+        return partial(cache.attend, *args[:3])
+
+    return [
+        replace(exact, name="8-bit", call=attend(True), limit=QUANTIZED_LIMIT),
+        replace(exact, name="16-bit", call=attend(False)),
+    ]
 
 
 def half_hidden(args: VideoInputs) -> list[Contender]:

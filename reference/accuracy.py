@@ -7,6 +7,7 @@ from torch import Tensor
 COMBA_LIMITS = {torch.bfloat16: 8e-3, torch.float16: 2e-3, torch.float32: 1e-4}
 BASED_LIMITS = {torch.bfloat16: 6e-3, torch.float16: 2e-3, torch.float32: 1e-4}
 VIDEO_LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-4}
+QUANTIZED_LIMIT = 4.5e-2  # of the 8-bit frame cache
 # The convolution and the norm round once.
 ROUNDING_LIMITS = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 

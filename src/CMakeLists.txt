@@ -1,5 +1,6 @@
 # common/ and device/ hold headers only.
 add_subdirectory(cpu)
+add_subdirectory(quantized)
 add_subdirectory(runtime)
 
 add_subdirectory(based)

@@ -39,13 +39,14 @@ void require_defined(std::string_view name, const Tensor& tensor) {
 
 DType dtype_of(std::string_view name, const Tensor& tensor) {
   const std::int32_t code = dtype_code(tensor);
-  static const std::array<std::pair<std::int32_t, DType>, 6> known{{
+  static const std::array<std::pair<std::int32_t, DType>, 7> known{{
       {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
       {aoti_torch_dtype_float16(), DType::kFloat16},
       {aoti_torch_dtype_float32(), DType::kFloat32},
       {aoti_torch_dtype_int32(), DType::kInt32},
       {aoti_torch_dtype_int64(), DType::kInt64},
       {aoti_torch_dtype_bool(), DType::kBool},
+      {aoti_torch_dtype_uint8(), DType::kUInt8},
   }};
   for (const auto& [known_code, dtype] : known) {
     if (code == known_code) {

@@ -13,11 +13,12 @@
 namespace longwave::binding {
 namespace {
 
-std::tuple<Tensor, OptionalTensor> causal_video_cache_attention(
-    const Tensor& q, const Tensor& k_new, const Tensor& v_new, const Tensor& k_cache,
-    const Tensor& v_cache, const Tensor& frame_table, const Tensor& cache_frames,
-    std::int64_t frame_tokens, std::optional<double> scale, bool return_lse,
-    const OptionalTensor& frame_bias) {
+std::tuple<Tensor, OptionalTensor> attend(const Tensor& q, const Tensor& k_new, const Tensor& v_new,
+                                          const Tensor& k_cache, const Tensor& v_cache,
+                                          const Tensor& frame_table, const Tensor& cache_frames,
+                                          std::int64_t frame_tokens, std::optional<double> scale,
+                                          bool return_lse, const OptionalTensor& frame_bias,
+                                          const OptionalTensor& key_centres) {
   VideoAttentionArgs args{.q = input_view("q", q),
                           .k_new = input_view("k_new", k_new),
                           .v_new = input_view("v_new", v_new),
@@ -28,7 +29,8 @@ std::tuple<Tensor, OptionalTensor> causal_video_cache_attention(
                           .frame_tokens = frame_tokens,
                           .o = {},
                           .scale = scale,
-                          .frame_bias = input_view("frame_bias", frame_bias)};
+                          .frame_bias = input_view("frame_bias", frame_bias),
+                          .key_centres = input_view("key_centres", key_centres)};
   const Tensor o = new_like(q);
   args.o = output_view("o", o);
   OptionalTensor lse;
@@ -38,6 +40,15 @@ std::tuple<Tensor, OptionalTensor> causal_video_cache_attention(
   }
   run_in_torch(args, o);
   return {o, lse};
+}
+
+std::tuple<Tensor, OptionalTensor> causal_video_cache_attention(
+    const Tensor& q, const Tensor& k_new, const Tensor& v_new, const Tensor& k_cache,
+    const Tensor& v_cache, const Tensor& frame_table, const Tensor& cache_frames,
+    std::int64_t frame_tokens, std::optional<double> scale, bool return_lse,
+    const OptionalTensor& frame_bias) {
+  return attend(q, k_new, v_new, k_cache, v_cache, frame_table, cache_frames, frame_tokens, scale,
+                return_lse, frame_bias, std::nullopt);
 }
 
 /// Compares the stamps. It is part of the operator that reads the frames, so that a compiler cannot
@@ -63,6 +74,20 @@ std::tuple<Tensor, OptionalTensor> video_snapshot_attention(
   const Tensor counts = checked_counts(frame_table, cache_frames, stamps, current_stamps);
   return causal_video_cache_attention(q, k_new, v_new, k_cache, v_cache, frame_table, counts,
                                       frame_tokens, scale, return_lse, frame_bias);
+}
+
+/// Attention to a quantized frame cache, or with stamps to a snapshot of one.
+std::tuple<Tensor, OptionalTensor> quantized_video_attention(
+    const Tensor& q, const Tensor& k_new, const Tensor& v_new, const Tensor& k_cache,
+    const Tensor& v_cache, const Tensor& frame_table, const Tensor& cache_frames,
+    std::int64_t frame_tokens, std::optional<double> scale, bool return_lse,
+    const OptionalTensor& frame_bias, const Tensor& key_centres, const OptionalTensor& stamps,
+    const OptionalTensor& current_stamps) {
+  const Tensor counts =
+      stamps ? checked_counts(frame_table, cache_frames, *stamps, current_stamps.value())
+             : cache_frames;
+  return attend(q, k_new, v_new, k_cache, v_cache, frame_table, counts, frame_tokens, scale,
+                return_lse, frame_bias, key_centres);
 }
 
 /// Returns the gradients of q, k_new and v_new, and on request those of the caches.
@@ -114,6 +139,7 @@ template <class Library>
 void implement(Library& library) {
   library.impl("causal_video_cache_attention", boxed<causal_video_cache_attention>);
   library.impl("video_snapshot_attention", boxed<video_snapshot_attention>);
+  library.impl("quantized_video_attention", boxed<quantized_video_attention>);
   library.impl("video_backward", boxed<video_backward>);
 }
 
@@ -129,6 +155,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longwave, library) {
       " Tensor v_cache, Tensor frame_table, Tensor cache_frames, SymInt frame_tokens,"
       " float? scale, bool return_lse, Tensor? frame_bias, Tensor stamps, Tensor current_stamps)"
       " -> (Tensor, Tensor?)");
+  library.def(
+      "quantized_video_attention(Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache,"
+      " Tensor v_cache, Tensor frame_table, Tensor cache_frames, SymInt frame_tokens,"
+      " float? scale, bool return_lse, Tensor? frame_bias, Tensor key_centres, Tensor? stamps,"
+      " Tensor? current_stamps) -> (Tensor, Tensor?)");
   library.def(
       "video_backward(Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache,"
       " Tensor frame_table, Tensor cache_frames, SymInt frame_tokens, float? scale,"

@@ -22,7 +22,19 @@ struct FrameCache {
   /// (B, C) int64, zero at first. Each write of a slot adds 1 to its stamp, and so must any other
   /// change of its keys or values. A reset leaves the stamps alone.
   std::optional<MutableTensorView> stamps{};
+  /// (B, C, NH, D), in the dtype of the frames. With it the cache is quantized to 8 bits: its pools
+  /// are (B, C, NH, bytes) uint8, and all three have rows aligned to 16 bytes.
+  std::optional<MutableTensorView> key_centres{};
+  std::int64_t frame_tokens = 0;  ///< S, for a quantized cache
 };
+
+/// The last axes of a quantized cache's pools.
+struct QuantizedFrameBytes {
+  std::int64_t keys;
+  std::int64_t values;
+};
+
+QuantizedFrameBytes quantized_frame_bytes(std::int64_t frame_tokens, std::int64_t head_dim);
 
 /// Writes a chunk of whole frames into a cache. No cached frame moves.
 ///

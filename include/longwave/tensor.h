@@ -9,11 +9,12 @@
 
 namespace longwave {
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kBool };
+enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kBool, kUInt8 };
 
 constexpr std::size_t element_bytes(DType dtype) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kUInt8:
       return 1;
     case DType::kBFloat16:
     case DType::kFloat16:

@@ -27,6 +27,8 @@ struct VideoAttentionArgs {
   std::optional<float> scale{};            ///< D^-0.5 when absent
   std::optional<TensorView> frame_bias{};  ///< (B, P) fp32, added to each cached frame's logits
   std::optional<MutableTensorView> lse{};  ///< (B, NH, CQ * S) fp32, log of the denominator
+  /// Of a quantized FrameCache (longwave/frame_cache.h), whose pools k_cache and v_cache then are.
+  std::optional<TensorView> key_centres{};
 };
 
 /// The gradients of a call, from those of its results. Members have the meaning of their namesakes

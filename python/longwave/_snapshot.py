@@ -9,15 +9,23 @@ from longwave._arguments import require_tensors
 from longwave._library import declare, define
 from longwave._recomputation import check_read
 from longwave._versions import VersionCheck
-from longwave._video import attend_to_snapshot, with_window
+from longwave._video import attend_to_quantized, attend_to_snapshot, with_window
 
 
 class Snapshot:
     """The frames that a FrameCache held when its `snapshot` was called."""
 
     def __init__(
-        self, pools: tuple[Tensor, Tensor], table: Tensor, counts: Tensor, stamps: Tensor, sink: int
+        self,
+        pools: tuple[Tensor, ...],
+        table: Tensor,
+        counts: Tensor,
+        stamps: Tensor,
+        sink: int,
+        frame_tokens: int,
     ) -> None:
+        """`pools` are the keys and the values, and in a quantized cache the key centres."""
+        self._frame_tokens = frame_tokens
         self._pools, self._current_stamps, self._sink = pools, stamps, sink
         self._check_versions: VersionCheck | None = None
         if torch.compiler.is_compiling():
@@ -42,10 +50,16 @@ class Snapshot:
         check_versions = None if torch.compiler.is_compiling() else self._check_versions
         if check_versions is not None:
             check_versions()
-        history = (self._pools, self._tables, self._current_stamps)
+        table, counts, stamps = self._tables
         if window is not None:
-            options = with_window(options, self._tables[0], self._tables[1], window, self._sink)
+            options = with_window(options, table, counts, window, self._sink)
         try:
+            if len(self._pools) > 2:
+                frames = (self._pools, (table, counts), self._frame_tokens)
+                return attend_to_quantized(
+                    (q, k, v), *frames, (stamps, self._current_stamps), **options
+                )
+            history = (self._pools, self._tables, self._current_stamps)
             return attend_to_snapshot((q, k, v), *history, check_versions, **options)
         except TypeError:
             require_tensors(k=k, v=v)

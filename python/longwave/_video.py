@@ -108,7 +108,7 @@ def with_window(
 
 def attend_to_snapshot(
     chunk: tuple[Tensor, Tensor, Tensor],
-    pools: tuple[Tensor, Tensor],
+    pools: tuple[Tensor, ...],
     tables: tuple[Tensor, Tensor, Tensor],
     current_stamps: Tensor,
     check_versions: VersionCheck | None,
@@ -130,6 +130,25 @@ def attend_to_snapshot(
     )
     if check_versions is not None and o.grad_fn is not None:
         o.grad_fn.check_versions = check_versions
+    return (o, lse) if return_lse else o
+
+
+def attend_to_quantized(
+    chunk: tuple[Tensor, Tensor, Tensor],
+    pools: tuple[Tensor, ...],
+    tables: tuple[Tensor, Tensor],
+    frame_tokens: int,
+    stamps: tuple[Tensor, Tensor] | tuple[None, None],
+    /,
+    scale: float | None = None,
+    *,
+    return_lse: bool = False,
+    frame_bias: Tensor | None = None,
+) -> Any:
+    """Attention to 8-bit keys, values and key centres. `stamps` are a snapshot's and the cache's."""
+    k_cache, v_cache, key_centres = pools
+    rest = (frame_tokens, scale, return_lse, frame_bias, key_centres, *stamps)
+    o, lse = _quantized_attention(*autocast(*chunk), k_cache, v_cache, *tables, *rest)
     return (o, lse) if return_lse else o
 
 
@@ -195,6 +214,7 @@ def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
 
 _attention = declare("causal_video_cache_attention", _Attention)(_fake_attention)
 _snapshot_attention = declare("video_snapshot_attention", _Attention)(_fake_attention)
+_quantized_attention = declare("quantized_video_attention")(_fake_attention)
 
 
 @declare("video_backward")

@@ -6,6 +6,8 @@
 #include "frame_cache/stamps.h"
 #include "frame_cache/window.h"
 #include "longwave/frame_cache.h"
+#include "quantized/format.h"
+#include "quantized/pools.h"
 #include "runtime/checks.h"
 #include "runtime/head_checks.h"
 #include "runtime/host_copy.h"
@@ -13,18 +15,28 @@
 namespace longwave {
 namespace {
 
-void check_cache(const FrameCache& cache, const Argument& k_cache) {
-  const auto [batch, capacity, frame_tokens, heads, head_dim] = cache.k_cache.shape;
+void check_pools(const FrameCache& cache, const Argument& k_cache) {
+  if (cache.key_centres) {
+    quantized::check_pools(
+        quantized::MutablePools{cache.k_cache, cache.v_cache, *cache.key_centres},
+        cache.frame_tokens);
+    return;
+  }
   k_cache.has_shape("(B, C, S, NH, D)", {kAny, kAny, kAny, kAny, kAny});
   check_heads("k_cache", cache.k_cache);
   Argument("v_cache", cache.v_cache).is_like(k_cache);
-  if (frame_tokens == 0) {
-    reject("k_cache", "frames of at least one token", frame_tokens);
+  if (k_cache.extent(2) == 0) {
+    reject("k_cache", "frames of at least one token", 0);
   }
   if (cache.k_cache.device != kCpu && !is_empty(cache.k_cache) &&
       !(has_aligned_rows(cache.k_cache) && has_aligned_rows(cache.v_cache))) {
     reject("k_cache and v_cache", "dense rows aligned to 16 bytes on a GPU", "other strides");
   }
+}
+
+void check_tables(const FrameCache& cache, const Argument& k_cache) {
+  const std::int64_t batch = k_cache.extent(0);
+  const std::int64_t capacity = k_cache.extent(1);
   if (cache.sink < 0 || cache.sink >= capacity) {
     reject("sink", concat("0 or more frames, and fewer than the capacity of ", capacity),
            cache.sink);
@@ -49,12 +61,18 @@ void check_cache(const FrameCache& cache, const Argument& k_cache) {
   }
 }
 
-void check_chunk(const FrameWriteArgs& args, const Argument& k_cache) {
-  const auto [batch, capacity, frame_tokens, heads, head_dim] = args.cache.k_cache.shape;
+void check_chunk(const FrameWriteArgs& args) {
+  const FrameCache& cache = args.cache;
+  // Either is (B, C, ..., NH, D), in the dtype of the frames.
+  const TensorView stored = cache.key_centres.value_or(cache.k_cache);
+  const Argument model(cache.key_centres ? "key_centres" : "k_cache", stored);
+  const std::int64_t capacity = model.extent(1);
+  const std::int64_t frame_tokens = frame_cache::frame_tokens_of(cache);
   const Argument k("k", args.k);
-  k.has_shape("(B, CQ * S, NH, D)", {batch, kAny, heads, head_dim})
-      .has_dtype_of(k_cache)
-      .is_on_device_of(k_cache);
+  k.has_shape("(B, CQ * S, NH, D)",
+              {model.extent(0), kAny, model.extent(stored.rank - 2), model.extent(stored.rank - 1)})
+      .has_dtype_of(model)
+      .is_on_device_of(model);
   Argument("v", args.v).is_like(k);
   if (!is_multiple(args.k.shape[1], frame_tokens)) {
     reject("k", concat("whole frames of frame_tokens = ", frame_tokens),
@@ -81,8 +99,9 @@ struct FrameWrite {
 
   static void check(const Args& args) {
     const Argument k_cache("k_cache", args.cache.k_cache);
-    check_cache(args.cache, k_cache);
-    check_chunk(args, k_cache);
+    check_pools(args.cache, k_cache);
+    check_tables(args.cache, k_cache);
+    check_chunk(args);
   }
 
   static void check_values(const Args& args, const Context& context) {
@@ -170,6 +189,12 @@ struct FrameHashing {
 };
 
 }  // namespace
+
+QuantizedFrameBytes quantized_frame_bytes(std::int64_t frame_tokens, std::int64_t head_dim) {
+  quantized::check_sizes(frame_tokens, head_dim);
+  const quantized::Format format(frame_tokens, head_dim);
+  return {format.key_bytes(), format.value_bytes()};
+}
 
 std::size_t workspace_bytes(const FrameWriteArgs& args) {
   return api::workspace_bytes<FrameWrite>(args);

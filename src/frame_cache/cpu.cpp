@@ -6,6 +6,7 @@
 #include "frame_cache/dispatch.h"
 #include "frame_cache/stamps.h"
 #include "frame_cache/window.h"
+#include "quantized/pools.h"
 
 namespace longwave::frame_cache {
 namespace {
@@ -45,10 +46,15 @@ void write_frames_on_cpu(const FrameWriteArgs& args) {
   for (std::int64_t b = 0; b < args.k.shape[0]; ++b) {
     auto& seen = element<std::int64_t>(at(cache.frames_seen, b));
     for (std::int64_t index = 0; index < frames; ++index) {
-      const std::int64_t first = index * cache.k_cache.shape[2];
+      const std::int64_t first = index * frame_tokens_of(cache);
       const int slot = placement.slot(index, seen);
-      copy_frame(at(args.k, b), first, at(cache.k_cache, b, slot));
-      copy_frame(at(args.v, b), first, at(cache.v_cache, b, slot));
+      if (cache.key_centres) {
+        quantized::quantize_frame(at(args.k, b), at(args.v, b), first, cache.frame_tokens,
+                                  {cache.k_cache, cache.v_cache, *cache.key_centres}, b, slot);
+      } else {
+        copy_frame(at(args.k, b), first, at(cache.k_cache, b, slot));
+        copy_frame(at(args.v, b), first, at(cache.v_cache, b, slot));
+      }
       if (cache.stamps) {
         ++element<std::int64_t>(at(*cache.stamps, b, slot));
       }

@@ -1,6 +1,7 @@
 // The frame cache's kernels.
 //
 // copy_frames      copies a chunk's frames to their slots, and increments those slots' stamps.
+// quantize_frames  does the same for a quantized cache.
 // advance_tables   updates the counts and tables after an append. It is a second launch because
 //                  every block of copy_frames reads the old count.
 // check_frames     compares the stamps with those that attention saved, to find overwritten frames.
@@ -15,6 +16,7 @@
 #include "frame_cache/dispatch.h"
 #include "frame_cache/stamps.h"
 #include "frame_cache/window.h"
+#include "quantized/quantize.cuh"
 #include "runtime/gpu_call.h"
 
 namespace longwave::frame_cache {
@@ -96,6 +98,27 @@ __global__ void __launch_bounds__(kThreads) copy_frames(const __grid_constant__ 
   // The frames of a chunk have different slots, so each stamp has one writer.
   if (params.stamps.data != nullptr && slot != kNoSlot && part == 0 && threadIdx.x == 0) {
     ++*params.stamps.at<std::int64_t>(request, slot);
+  }
+}
+
+struct QuantizeParams {
+  quantized::Quantizer quantizer;
+  Strided seen;
+  MutableStrided stamps;  // null if the cache has none
+  Placement placement;
+};
+
+__global__ void __launch_bounds__(quantized::kQuantizeThreads, 2)
+    quantize_frames(const __grid_constant__ QuantizeParams params) {
+  const quantized::TileIndex at = params.quantizer.index();
+  const int slot = params.placement.slot(at.frame, *params.seen.at<std::int64_t>(at.request));
+  if (slot == kNoSlot) {
+    return;
+  }
+  params.quantizer.run(at, slot);
+  const bool is_first = at.head == 0 && at.tile == 0 && blockIdx.y == 0 && threadIdx.x == 0;
+  if (params.stamps.data != nullptr && is_first) {
+    ++*params.stamps.at<std::int64_t>(at.request, slot);
   }
 }
 
@@ -181,33 +204,49 @@ __global__ void __launch_bounds__(kThreads) hash_frames(const __grid_constant__ 
   }
 }
 
+void launch_copy(const FrameWriteArgs& args, GpuCall& call) {
+  const FrameCache& cache = args.cache;
+  const auto [batch, capacity, frame_tokens, heads, head_dim] = cache.k_cache.shape;
+  const std::int64_t frames = frames_in_chunk(args);
+  const std::int64_t blocks_per_frame =
+      ceil_div(frame_tokens * heads * head_dim, kVectorsPerBlock * kVectorElements);
+  call.launch(copy_frames, {.grid = dim3(batch * frames * blocks_per_frame), .threads = kThreads},
+              CopyParams{.cache = cache,
+                         .k = call.aligned_input(args.k),
+                         .v = call.aligned_input(args.v),
+                         .stamps = MutableStrided(cache.stamps.value_or(MutableTensorView{})),
+                         .placement = Placement::of(args),
+                         .frames = static_cast<unsigned>(frames),
+                         .blocks_per_frame = static_cast<unsigned>(blocks_per_frame)});
+}
+
+void launch_quantize(const FrameWriteArgs& args, GpuCall& call) {
+  const FrameCache& cache = args.cache;
+  const quantized::Quantizer quantizer{call.aligned_input(args.k),
+                                       call.aligned_input(args.v),
+                                       cache.frame_tokens,
+                                       {cache.k_cache, cache.v_cache, *cache.key_centres}};
+  call.launch(quantize_frames, quantizer.shape(false),
+              QuantizeParams{quantizer, Strided(cache.frames_seen),
+                             MutableStrided(cache.stamps.value_or(MutableTensorView{})),
+                             Placement::of(args)});
+}
+
 }  // namespace
 
 void write_frames_on_gpu(const FrameWriteArgs& args, GpuCall& call) {
   const FrameCache& cache = args.cache;
-  const auto [batch, capacity, frame_tokens, heads, head_dim] = cache.k_cache.shape;
   const auto placement = Placement::of(args);
-  const std::int64_t frames = frames_in_chunk(args);
-
   if (!is_empty(args.k)) {
-    const std::int64_t blocks_per_frame =
-        ceil_div(frame_tokens * heads * head_dim, kVectorsPerBlock * kVectorElements);
-    call.launch(copy_frames, {.grid = dim3(batch * frames * blocks_per_frame), .threads = kThreads},
-                CopyParams{.cache = cache,
-                           .k = call.aligned_input(args.k),
-                           .v = call.aligned_input(args.v),
-                           .stamps = MutableStrided(cache.stamps.value_or(MutableTensorView{})),
-                           .placement = placement,
-                           .frames = static_cast<unsigned>(frames),
-                           .blocks_per_frame = static_cast<unsigned>(blocks_per_frame)});
+    cache.key_centres ? launch_quantize(args, call) : launch_copy(args, call);
   }
   if (placement.appends) {
-    call.launch(advance_tables, {.grid = dim3(batch), .threads = kThreads},
+    call.launch(advance_tables, {.grid = dim3(args.k.shape[0]), .threads = kThreads},
                 AdvanceParams{.table = MutableStrided(cache.frame_table),
                               .held = MutableStrided(cache.cache_frames),
                               .seen = MutableStrided(cache.frames_seen),
                               .window = placement.window,
-                              .frames = frames});
+                              .frames = frames_in_chunk(args)});
   }
 }
 

@@ -61,8 +61,12 @@ struct Placement {
   }
 };
 
+inline std::int64_t frame_tokens_of(const FrameCache& cache) {
+  return cache.key_centres ? cache.frame_tokens : cache.k_cache.shape[2];
+}
+
 inline std::int64_t frames_in_chunk(const FrameWriteArgs& args) {
-  return args.k.shape[1] / args.cache.k_cache.shape[2];
+  return args.k.shape[1] / frame_tokens_of(args.cache);
 }
 
 }  // namespace longwave::frame_cache

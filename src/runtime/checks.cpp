@@ -10,6 +10,8 @@ namespace {
 
 std::string_view dtype_name(DType dtype) {
   switch (dtype) {
+    case DType::kUInt8:
+      return "uint8";
     case DType::kBool:
       return "bool";
     case DType::kBFloat16:

@@ -8,6 +8,7 @@
 #include "common/sequences.h"
 #include "cpu/elements.h"
 #include "longwave/video.h"
+#include "quantized/pools.h"
 #include "runtime/checks.h"
 #include "runtime/head_checks.h"
 #include "runtime/host_copy.h"
@@ -27,7 +28,6 @@ void check_chunk(const Args& args, const Argument& q) {
 template <class Args>
 void check_pools(const Args& args, const Argument& q) {
   const std::int64_t batch = args.q.shape[0];
-  const std::int64_t tokens = args.q.shape[1];
   const std::int64_t heads = args.q.shape[2];
   const std::int64_t head_dim = args.q.shape[3];
 
@@ -45,10 +45,15 @@ void check_pools(const Args& args, const Argument& q) {
     reject("frame_tokens", concat("the tokens in a slot of k_cache, ", slot_tokens),
            args.frame_tokens);
   }
-  if (!is_multiple(tokens, args.frame_tokens)) {
-    reject("q", concat("whole frames of frame_tokens = ", args.frame_tokens),
-           concat(tokens, " tokens"));
-  }
+}
+
+void check_quantized_pools(const VideoAttentionArgs& args, const Argument& q) {
+  quantized::check_pools(quantized::Pools{args.k_cache, args.v_cache, *args.key_centres},
+                         args.frame_tokens);
+  const Argument centres("key_centres", *args.key_centres);
+  q.has_shape("(B, CQ * S, NH, D)", {centres.extent(0), kAny, centres.extent(2), centres.extent(3)})
+      .has_dtype_of(centres)
+      .is_on_device_of(centres);
 }
 
 template <class Args>
@@ -70,10 +75,15 @@ void check_tables(const Args& args, const Argument& q) {
 
 /// Checks what both passes take.
 template <class Args>
-void check_call(const Args& args) {
+void check_call(const Args& args,
+                void (*check_history)(const Args&, const Argument&) = check_pools) {
   const Argument q("q", args.q);
   check_chunk(args, q);
-  check_pools(args, q);
+  check_history(args, q);
+  if (!is_multiple(q.extent(1), args.frame_tokens)) {
+    reject("q", concat("whole frames of frame_tokens = ", args.frame_tokens),
+           concat(q.extent(1), " tokens"));
+  }
   check_tables(args, q);
   Argument("o", args.o).is_like(q);
 }
@@ -89,12 +99,20 @@ void check_lse(std::string_view name, const std::optional<View>& lse, const Tens
   }
 }
 
+std::int64_t slots_of(const VideoAttentionArgs& args) {
+  return args.k_cache.shape[args.key_centres ? 1 : args.k_cache.rank - 4];
+}
+
+std::int64_t slots_of(const VideoAttentionBackwardArgs& args) {
+  return args.k_cache.shape[args.k_cache.rank - 4];
+}
+
 template <class Args>
 void check_counts_and_slots(const Args& args, const Context& context) {
   const HostCopy table(args.frame_table, context);
   const HostCopy counts(args.cache_frames, context);
   const std::int64_t table_width = args.frame_table.shape[1];
-  const std::int64_t slots = args.k_cache.shape[args.k_cache.rank - 4];
+  const std::int64_t slots = slots_of(args);
 
   for (std::int64_t b = 0; b < args.q.shape[0]; ++b) {
     const std::int32_t count = element<std::int32_t>(at(counts.view(), b));
@@ -118,7 +136,7 @@ struct VideoAttention {
   static constexpr auto check_values = check_counts_and_slots<Args>;
 
   static void check(const Args& args) {
-    check_call(args);
+    check_call(args, args.key_centres ? check_quantized_pools : check_pools<Args>);
     check_lse("lse", args.lse, args.q);
   }
 };

@@ -45,6 +45,11 @@ struct ForwardCall : Attention {
   std::optional<MutableTensorView> lse;
 };
 
+/// `k_past` and `v_past` are 8-bit pools (quantized/pools.h).
+struct QuantizedCall : ForwardCall {
+  TensorView key_centres;
+};
+
 struct BackwardCall : Attention {
   TensorView o, lse, d_o;
   std::optional<TensorView> d_lse;

@@ -34,17 +34,24 @@ std::optional<View> as_pools(const std::optional<View>& cache) {
   return cache ? std::optional(as_pools(*cache)) : std::nullopt;
 }
 
+/// With the pools as they are given.
+template <class Args>
+Attention chunk_attention(const Args& args, GpuCall& call) {
+  return {.q = call.aligned_input(args.q),
+          .k = call.aligned_input(args.k_new),
+          .v = call.aligned_input(args.v_new),
+          .k_past = args.k_cache,
+          .v_past = args.v_cache,
+          .table = {args.frame_table, args.cache_frames, args.frame_bias},
+          .frame_tokens = args.frame_tokens,
+          .scale = args.scale.value()};
+}
+
 template <class Args>
 Attention paged_attention(const Args& args, GpuCall& call) {
-  Attention attention{.q = args.q,
-                      .k = args.k_new,
-                      .v = args.v_new,
-                      .k_past = as_pools(args.k_cache),
-                      .v_past = as_pools(args.v_cache),
-                      .table = {args.frame_table, args.cache_frames, args.frame_bias},
-                      .frame_tokens = args.frame_tokens,
-                      .scale = args.scale.value()};
-  call.align(attention.q, attention.k, attention.v, attention.k_past, attention.v_past);
+  Attention attention = chunk_attention(args, call);
+  attention.k_past = call.aligned_input(as_pools(args.k_cache));
+  attention.v_past = call.aligned_input(as_pools(args.v_cache));
   return attention;
 }
 
@@ -76,7 +83,8 @@ Attention clip_attention(const Args& args, Clip& clip, GpuCall& call) {
           .scale = args.scale.value()};
 }
 
-void launch_forward(ForwardCall args, GpuCall& call) {
+template <class Call>
+void launch_forward(Call args, GpuCall& call) {
   call.align(args.o);
   with_arch(call.device().use_sm90, [&]<class Arch> { launch<Arch>(args, call); });
 }
@@ -89,7 +97,12 @@ void launch_backward(BackwardCall args, GpuCall& call) {
 }  // namespace
 
 void run_on_gpu(const VideoAttentionArgs& args, GpuCall& call) {
-  launch_forward({paged_attention(args, call), args.o, args.lse}, call);
+  if (args.key_centres) {
+    launch_forward(
+        QuantizedCall{{chunk_attention(args, call), args.o, args.lse}, *args.key_centres}, call);
+  } else {
+    launch_forward(ForwardCall{paged_attention(args, call), args.o, args.lse}, call);
+  }
 }
 
 void backward_on_gpu(const VideoAttentionBackwardArgs& args, GpuCall& call) {
@@ -100,7 +113,7 @@ void backward_on_gpu(const VideoAttentionBackwardArgs& args, GpuCall& call) {
 
 void run_clip_on_gpu(const BlockCausalArgs& args, GpuCall& call) {
   Clip clip(args.layout, args.q.shape[1], args.k_history.has_value());
-  launch_forward({clip_attention(args, clip, call), args.o, args.lse}, call);
+  launch_forward(ForwardCall{clip_attention(args, clip, call), args.o, args.lse}, call);
 }
 
 void clip_backward_on_gpu(const BlockCausalBackwardArgs& args, GpuCall& call) {

@@ -14,6 +14,9 @@ template <class Arch>
 void launch(const ForwardCall& args, GpuCall& call);
 
 template <class Arch>
+void launch(const QuantizedCall& args, GpuCall& call);
+
+template <class Arch>
 void launch(const BackwardCall& args, GpuCall& call);
 
 /// Queues Hopper's fused backward kernel, if it serves the call.

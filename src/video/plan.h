@@ -16,6 +16,7 @@ struct Tiling {
   int queries;  ///< per output tile
   int keys;     ///< per key tile, which never spans two slots
   int blocks;
+  bool splits_chunk = false;  ///< the chunk's keys are tiled frame by frame too
 };
 
 /// Whether tiles of `keys` pad a frame no more than tiles of `other_keys` do.

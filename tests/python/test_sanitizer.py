@@ -13,6 +13,7 @@ import test_clip as clips
 import test_comba_gradients as comba_gradients
 import test_comba_raw_gates as raw_gates
 import test_flat_cache as flat_cache
+import test_quantized as quantized
 import test_video_gradients as video_gradients
 import torch
 from operators import BASED, CLIP, COMBA, VIDEO, mapped
@@ -330,6 +331,13 @@ def test_clip(shape, options):
     d_outputs = {name: x.cuda() for name, x in video_gradients.cotangents(args).items()}
     got = clips.results(CLIP.call, on_gpu(args), d=d_outputs)
     clips.assert_close({name: x.cpu() for name, x in got.items()}, clips.exact_results(args))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dim"), [(3, 8), (215, 64), (130, 72), (420, 128), (250, 128), (130, 256)]
+)
+def test_a_quantized_cache(tokens, dim):
+    quantized.Twins("cuda", tokens, dim, heads=1, capacity=3).append(2, 2).check()
 
 
 def test_the_checksums_of_a_flat_cache():

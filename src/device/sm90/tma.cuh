@@ -86,10 +86,15 @@ __device__ inline void tma_store(const AnyTile& tile, const CUtensorMap& map,
 
 // The same for plain objects, aligned to 16 bytes.
 
+__device__ inline void bulk_load(void* to, const void* from, std::uint32_t bytes,
+                                 MBarrier& barrier) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, to, from, bytes,
+                           &barrier.state);
+}
+
 template <class Object>
 __device__ inline void bulk_load(Object& to, const void* from, MBarrier& barrier) {
-  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, &to, from,
-                           sizeof(Object), &barrier.state);
+  bulk_load(&to, from, sizeof(Object), barrier);
 }
 
 /// Both arguments are multiples of 16.

@@ -1,10 +1,12 @@
 // Attention through a frame table.
 
 #include <cmath>
+#include <deque>
 #include <optional>
 #include <vector>
 
 #include "cpu/elements.h"
+#include "quantized/pools.h"
 #include "video/cpu/head.h"
 #include "video/dispatch.h"
 
@@ -22,24 +24,64 @@ std::optional<View> of_request(const std::optional<View>& tensor, std::int64_t b
   return tensor ? std::optional(at(*tensor, b)) : std::nullopt;
 }
 
-/// What a request attends to: its frames that are not hidden, then its chunk.
+/// Calls `visit(slot, bias)` for each of a request's frames that is not hidden.
+template <class Args, class Visit>
+void for_each_visible(const Args& args, std::int64_t b, Visit visit) {
+  for (int frame = 0; frame < element<std::int32_t>(at(args.cache_frames, b)); ++frame) {
+    const float bias = args.frame_bias ? load(at(*args.frame_bias, b, frame)) : 0;
+    if (bias != -INFINITY) {
+      visit(element<std::int32_t>(at(args.frame_table, b, frame)), bias);
+    }
+  }
+}
+
+/// What a request attends to: those frames, then its chunk.
 struct Visible {
   std::vector<std::int32_t> slots;  ///< of the frames
   std::vector<KeySource> sources;
 
   template <class Args>
   Visible(const Args& args, std::int64_t b) {
-    for (int frame = 0; frame < element<std::int32_t>(at(args.cache_frames, b)); ++frame) {
-      const float bias = args.frame_bias ? load(at(*args.frame_bias, b, frame)) : 0;
-      if (bias != -INFINITY) {
-        const std::int32_t slot = element<std::int32_t>(at(args.frame_table, b, frame));
-        slots.push_back(slot);
-        sources.push_back(
-            {at(pool_of(args.k_cache, b), slot), at(pool_of(args.v_cache, b), slot), bias});
-      }
-    }
+    for_each_visible(args, b, [&](std::int32_t slot, float bias) {
+      slots.push_back(slot);
+      sources.push_back(
+          {at(pool_of(args.k_cache, b), slot), at(pool_of(args.v_cache, b), slot), bias});
+    });
     sources.push_back({at(args.k_new, b), at(args.v_new, b)});
   }
+};
+
+/// The same for one head of 8-bit frames, in fp32. The chunk stays as it is.
+class Dequantized {
+ public:
+  std::vector<KeySource> sources;
+
+  Dequantized(const VideoAttentionArgs& args, std::int64_t b, std::int64_t head) {
+    for_each_visible(args, b, [&](std::int32_t slot, float bias) {
+      const MutableTensorView k = new_frame(args), v = new_frame(args);
+      quantized::dequantize_head({args.k_cache, args.v_cache, *args.key_centres}, b, slot, head, k,
+                                 v);
+      sources.push_back({for_every_head(k, args), for_every_head(v, args), bias});
+    });
+    sources.push_back({at(args.k_new, b), at(args.v_new, b)});
+  }
+
+ private:
+  /// (S, D)
+  MutableTensorView new_frame(const VideoAttentionArgs& args) {
+    Vector& frame = frames_.emplace_back(args.frame_tokens * args.q.shape[3]);
+    return MutableTensorView::dense(frame.data(), DType::kFloat32, kCpu,
+                                    {args.frame_tokens, args.q.shape[3]});
+  }
+
+  static TensorView for_every_head(TensorView frame, const VideoAttentionArgs& args) {
+    frame.rank = 3;
+    frame.shape = {frame.shape[0], args.q.shape[2], frame.shape[1]};
+    frame.strides = {frame.strides[0], 0, 1};
+    return frame;
+  }
+
+  std::deque<Vector> frames_;
 };
 
 /// One head of a pool's gradient, summed in fp32 over the uses of each slot. It does nothing for a
@@ -96,10 +138,13 @@ void differentiate_pool(const VideoAttentionBackwardArgs& args, std::int64_t fir
 
 void run_on_cpu(const VideoAttentionArgs& args) {
   for (std::int64_t b = 0; b < args.q.shape[0]; ++b) {
-    const Visible visible(args, b);
+    const ChunkForward chunk{at(args.q, b), at(args.o, b), of_request(args.lse, b), *args.scale};
     for (std::int64_t head = 0; head < args.q.shape[2]; ++head) {
-      attend({at(args.q, b), at(args.o, b), of_request(args.lse, b), *args.scale}, visible.sources,
-             head);
+      if (args.key_centres) {
+        attend(chunk, Dequantized(args, b, head).sources, head);
+      } else {
+        attend(chunk, Visible(args, b).sources, head);
+      }
     }
   }
 }

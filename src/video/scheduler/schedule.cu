@@ -68,14 +68,22 @@ __device__ void list_frames(const Params& params, int request) {
   }
 }
 
-__device__ Size size_of(const Params& params, int request) {
+__device__ int key_tiles_of(const Params& params, int request) {
   const Layout& layout = params.layout;
   const int keys = params.tiling.keys;
-  const int chunk = request / layout.batch;
-  return {layout.is_clip() ? layout.chunks[chunk].count_key_tiles(keys)
-                           : layout.lists[request].visible() * ceil_div(layout.frame_tokens, keys) +
-                                 ceil_div(layout.queries, keys),
-          layout.heads * ceil_div(layout.queries_of(chunk).count, params.tiling.queries)};
+  if (layout.is_clip()) {
+    return layout.chunks[request / layout.batch].count_key_tiles(keys);
+  }
+  const int per_frame = ceil_div(layout.frame_tokens, keys);
+  return layout.lists[request].visible() * per_frame +
+         (params.tiling.splits_chunk ? layout.queries / layout.frame_tokens * per_frame
+                                     : ceil_div(layout.queries, keys));
+}
+
+__device__ Size size_of(const Params& params, int request) {
+  const Layout& layout = params.layout;
+  const int queries = layout.queries_of(request / layout.batch).count;
+  return {key_tiles_of(params, request), layout.heads * ceil_div(queries, params.tiling.queries)};
 }
 
 /// Puts a request in its place, longest first.

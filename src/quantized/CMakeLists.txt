@@ -1,0 +1,1 @@
+longwave_host_sources(checks.cpp cpu.cpp)
