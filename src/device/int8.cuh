@@ -28,21 +28,35 @@ __device__ inline Pair larger_magnitude_bits(Pair magnitudes, Pair x) {
   return __vmaxu2(magnitudes, x & 0x7fff7fff);
 }
 
-/// Byte `Index` of each of four floats.
-template <int Index>
-__device__ inline std::uint32_t pack_bytes(float a, float b, float c, float d) {
-  constexpr unsigned kBoth = 0x40 + 0x11 * Index;
-  return __byte_perm(__byte_perm(__float_as_uint(a), __float_as_uint(b), kBoth),
-                     __byte_perm(__float_as_uint(c), __float_as_uint(d), kBoth), 0x5410);
+/// Rounds to nearest and saturates. NaN gives zero. Hopper converts two floats in one instruction.
+__device__ inline std::uint32_t round_to_uint8(float a, float b, float c, float d) {
+  const auto pack = [](float low, float high, std::uint32_t upper_half) {
+    std::uint32_t word = 0;
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;"
+        : "=r"(word)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)), "r"(upper_half));
+    return word;
+  };
+  return pack(a, b, pack(c, d, 0));
 }
 
-/// `element(i) * factor` for i from 0 to 15, rounded to nearest. They must lie in INT8's range.
-template <class Element>
+/// n 2^-149 factor + addend, for n under 2^24. The bits of n are that multiple of 2^-149 as a
+/// float, and a multiply-add takes subnormals at its full rate.
+__device__ inline float subnormal_fma(unsigned n, float factor, float addend) {
+  return __fmaf_ieee_rn(__uint_as_float(n), factor, addend);
+}
+
+/// `element(i) * factor + Zero` for i from 0 to 15, rounded to nearest. Products must lie in INT8's
+/// range.
+template <int Zero = 0, class Element>
 __device__ inline uint4 round_to_int8(Element element, float factor) {
   // At this size a float's last bit counts 1. The conversion instruction has a quarter of the rate.
-  const auto rounded = [&](int i) { return fmaf(element(i), factor, 0x1.8p23F); };
+  const auto rounded = [&](int i) {
+    return __float_as_uint(fmaf(element(i), factor, 0x1.8p23F + Zero));
+  };
   const auto word = [&](int i) {
-    return pack_bytes<0>(rounded(i), rounded(i + 1), rounded(i + 2), rounded(i + 3));
+    return __byte_perm(__byte_perm(rounded(i), rounded(i + 1), 0x40),
+                       __byte_perm(rounded(i + 2), rounded(i + 3), 0x40), 0x5410);
   };
   return {word(0), word(4), word(8), word(12)};
 }

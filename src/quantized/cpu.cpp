@@ -26,7 +26,7 @@ std::int8_t code_of(float x, float scale) {
 
 void store_scale(std::int8_t* to, float scale) { std::memcpy(to, &scale, sizeof(scale)); }
 
-float load_scale(const std::int8_t* from) {
+float load_scale(const void* from) {
   float scale = 0;
   std::memcpy(&scale, from, sizeof(scale));
   return scale;
@@ -88,7 +88,8 @@ void quantize_values(const Format& format, const Matrix& values, int tile, std::
     const float scale = scale_of(largest);
     store_scale(to + format.value_scale(tile, channel), scale);
     for (int token = first; token < end; ++token) {
-      to[format.value(token, channel)] = code_of(values[token][channel], scale);
+      to[format.value(token, channel)] =
+          static_cast<std::int8_t>(code_of(values[token][channel], scale) + kValueZero);
     }
   }
 }
@@ -119,7 +120,7 @@ void dequantize_head(const Pools& pools, std::int64_t request, std::int64_t slot
                      const MutableTensorView& k, const MutableTensorView& v) {
   const Format format(k.shape[0], k.shape[1]);
   const auto* keys = static_cast<const std::int8_t*>(at(pools.keys, request, slot, head).data);
-  const auto* values = static_cast<const std::int8_t*>(at(pools.values, request, slot, head).data);
+  const auto* values = static_cast<const std::uint8_t*>(at(pools.values, request, slot, head).data);
   const Vector centre = vector_of(at(pools.centres, request, slot, head));
   Vector key(format.head_dim), value(format.head_dim);
   for (int token = 0; token < format.tokens; ++token) {
@@ -128,7 +129,7 @@ void dequantize_head(const Pools& pools, std::int64_t request, std::int64_t slot
     for (int channel = 0; channel < format.head_dim; ++channel) {
       key[channel] = centre[channel] + key_scale * keys[format.key(token, channel)];
       value[channel] = load_scale(values + format.value_scale(tile, channel)) *
-                       values[format.value(token, channel)];
+                       (values[format.value(token, channel)] - kValueZero);
     }
     store_row(at(k, token), key);
     store_row(at(v, token), value);

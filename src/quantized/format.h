@@ -2,10 +2,11 @@
 // state dicts (version 2), and is the same on every device.
 //
 //     key   = centre[channel] + scale[tile][group of the token] * INT8
-//     value = scale[tile][channel] * INT8
+//     value = scale[tile][channel] * (UINT8 - 128)
 //
 // Both are the K-major B operands of 8-bit MMAs, in core matrices of 8 rows by 16 bytes, so values
-// are transposed. A tile is a run of bytes that needs no tensor map. Padding holds zeros.
+// are transposed. A tile is a run of bytes that needs no tensor map. Padding is unspecified, but
+// for the channels of keys, where it is zero.
 #pragma once
 
 #include <algorithm>
@@ -19,12 +20,15 @@ namespace longwave::quantized {
 /// Keeps a frame's bytes within an int.
 inline constexpr std::int64_t kMostFrameTokens = 1 << 22;
 inline constexpr int kLargestCode = 127;
+/// The zero point. With it P V cannot be negative.
+inline constexpr int kValueZero = 128;
 
 inline constexpr int kCoreRows = 8;
 inline constexpr int kCoreBytes = 16;
 
-inline constexpr int kWideTile = 224;
+/// The tokens of a tile. Frames of 880 and 1,560 tokens nearly fill tiles of 224.
 inline constexpr int kNarrowTile = 128;
+inline constexpr int kWideTiles[] = {224, 256};
 /// Wider heads leave no registers for the scores of a wide tile.
 inline constexpr int kWideTileHeadDim = 128;
 
@@ -61,8 +65,7 @@ struct Format {
   constexpr Format(std::int64_t frame_tokens, std::int64_t channels)
       : tokens(static_cast<int>(frame_tokens)),
         head_dim(static_cast<int>(channels)),
-        tile_tokens(head_dim <= kWideTileHeadDim && wide_tiles_suit(frame_tokens) ? kWideTile
-                                                                                  : kNarrowTile) {}
+        tile_tokens(head_dim <= kWideTileHeadDim ? cheapest_tile(tokens) : kNarrowTile) {}
 
   [[nodiscard]] constexpr int tiles() const { return ceil_div(tokens, tile_tokens); }
   [[nodiscard]] constexpr int tokens_of(int tile) const {
@@ -104,10 +107,11 @@ struct Format {
   }
 
  private:
-  /// A key costs less in a wide tile, so those may pad a frame by a sixteenth more.
-  static constexpr bool wide_tiles_suit(std::int64_t frame_tokens) {
-    return 16 * round_up<std::int64_t>(frame_tokens, kWideTile) <=
-           17 * round_up<std::int64_t>(frame_tokens, kNarrowTile);
+  /// A tile costs attention as much as 128 keys more than it has room for.
+  static constexpr int cheapest_tile(int frame_tokens) {
+    return std::min({kNarrowTile, kWideTiles[0], kWideTiles[1]}, [&](int a, int b) {
+      return ceil_div(frame_tokens, a) * (a + 128) < ceil_div(frame_tokens, b) * (b + 128);
+    });
   }
 };
 

@@ -219,7 +219,7 @@ class Quantizer {
         *reinterpret_cast<float*>(to + format_.value_scale(at.tile, 4 * quad + channel)) = scale;
       }
       *reinterpret_cast<uint4*>(to + format_.value(first, 4 * quad + channel)) =
-          round_to_int8([&](int i) { return element(i, channel); }, 1 / scale);
+          round_to_int8<kValueZero>([&](int i) { return element(i, channel); }, 1 / scale);
     }
   }
 

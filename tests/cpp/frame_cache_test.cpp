@@ -6,6 +6,7 @@
 
 #include "frame_cache/stamps.h"
 #include "frame_cache/window.h"
+#include "longwave/video.h"
 #include "support.h"
 
 namespace longwave {
@@ -170,6 +171,61 @@ TEST_F(FrameCacheTest, RefusalsNameTheArgumentAndChangeNothing) {
   EXPECT_EQ(refusal_of([&] { run(args); }),
             "frames_seen[0]: expected a count in [0, 2^62], got -4");
   EXPECT_THAT(keys, testing::Each(testing::IsNan()));
+}
+
+// The same cache in 8 bits, with room for one chunk of two tokens as a single frame.
+class QuantizedTest : public FrameCacheTest {
+ protected:
+  using Bytes = std::vector<std::uint8_t>;
+
+  static MutableTensorView pool_view(Bytes& pool) {
+    return MutableTensorView::dense(pool.data(), DType::kUInt8, kCpu,
+                                    {1, 3, 1, std::ssize(pool) / 3});
+  }
+
+  QuantizedTest() {
+    args.cache.k_cache = pool_view(key_bytes);
+    args.cache.v_cache = pool_view(value_bytes);
+    args.cache.key_centres = view_of(centres, {1, 3, 1, 8});
+    args.cache.frame_tokens = 2;
+    std::iota(chunk.begin(), chunk.end(), 0.F);
+  }
+
+  QuantizedFrameBytes bytes = quantized_frame_bytes(2, 8);
+  Bytes key_bytes = Bytes(3 * bytes.keys), value_bytes = Bytes(3 * bytes.values);
+  Floats centres = poisoned(24);
+};
+
+TEST_F(QuantizedTest, AttentionReadsWhatWasAppended) {
+  run(args);
+  EXPECT_EQ(held, Ints{1});
+  Floats zeros(16), o = poisoned(16);
+  const TensorView zero = view_of(zeros, {1, 2, 1, 8});
+  run(VideoAttentionArgs{.q = zero,
+                         .k_new = zero,
+                         .v_new = zero,
+                         .k_cache = args.cache.k_cache,
+                         .v_cache = args.cache.v_cache,
+                         .frame_table = args.cache.frame_table,
+                         .cache_frames = args.cache.cache_frames,
+                         .frame_tokens = 2,
+                         .o = view_of(o, {1, 2, 1, 8}),
+                         .key_centres = args.cache.key_centres});
+  // Channel c is the mean of c, c + 8 and two zeros.
+  o.resize(8);
+  EXPECT_THAT(o, is_near({2, 2.5, 3, 3.5, 4, 4.5, 5, 5.5}, 0.02F));
+}
+
+TEST_F(QuantizedTest, RefusalsNameTheArgumentAndChangeNothing) {
+  using testing::StartsWith;
+  EXPECT_THAT(refusal_after(args, [](auto& a) { a.cache.frame_tokens = 0; }),
+              StartsWith("frame_tokens: "));
+  EXPECT_THAT(refusal_after(args, [](auto& a) { a.cache.v_cache.shape[3] -= 16; }),
+              StartsWith("v_cache: "));
+  EXPECT_THAT(refusal_after(args, [](auto& a) { a.cache.key_centres->shape[1] = 2; }),
+              StartsWith("k_cache: "));
+  EXPECT_EQ(seen, 0);
+  EXPECT_THAT(key_bytes, testing::Each(0));
 }
 
 // Two slots of two tokens. The table names slot 1, a slot out of range, and slot 0 past the count.

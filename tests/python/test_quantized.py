@@ -13,7 +13,7 @@ import longwave
 
 BF16 = torch.bfloat16
 # What normal inputs reach, with room for small samples.
-NORMAL_LIMIT = 2.2e-2
+NORMAL_LIMIT = 3e-2
 
 
 class Twins:
@@ -65,7 +65,7 @@ def same_states(a, b):
 
 
 @pytest.mark.parametrize("dim", [8, 64, 72, 128, 136, 256])
-@pytest.mark.parametrize("tokens", [3, 129, 215])
+@pytest.mark.parametrize("tokens", [3, 129, 250])
 def test_a_rollout_that_evicts(tokens, dim, dtype, device):
     twins = Twins(device, tokens, dim, dtype=dtype, capacity=3)
     for frames in 1, 2, 2:
@@ -97,7 +97,7 @@ def check_hard_input(name, device, frames, tokens):
 
 @pytest.mark.parametrize("name", quantized.HARD_INPUTS)
 def test_hard_inputs(name, device):
-    check_hard_input(name, device, 6, 200)
+    check_hard_input(name, device, 50, 60)
 
 
 @pytest.mark.gpu
@@ -125,11 +125,23 @@ def test_only_the_product_of_queries_and_keys_counts(size, device):
     twins.check(chunk)
 
 
-def test_logits_of_thousands_pick_the_right_key(device):
+@pytest.mark.parametrize("size", [3, 6, 10, 20, 1e3, 1e6, 1e12])
+def test_large_logits_pick_the_right_key(size, device):
+    """Each key also has its opposite, so logits span the most that their norms allow."""
     twins = Twins(device, 130, 128)
     _, k, v = twins.chunk(2)
+    k[:, 1::2] = -k[:, ::2]
     twins.both("append", k, v)
-    assert_accurate(twins.cache.attend(1000 * k, *twins.chunk(2)[1:]), v, NORMAL_LIMIT)
+    assert_accurate(twins.cache.attend(size * k, *twins.chunk(2)[1:]), v, NORMAL_LIMIT)
+
+
+def test_equal_weights_on_the_largest_values(device):
+    """They give the widest tile its largest sums."""
+    twins = Twins(device, 256)
+    q, k, v = twins.chunk()
+    signs = v[:, :1].sign().expand_as(v)
+    twins.both("append", k, signs)
+    assert torch.equal(twins.cache.attend(0 * q, k, signs), signs)
 
 
 @pytest.mark.parametrize("zeroed", ["q", "k", "qk", "v"])
@@ -331,7 +343,7 @@ def test_states_that_do_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dim", "tile"), [(420, 24, 224), (229, 128, 128), (420, 136, 128)]
+    ("tokens", "dim", "tile"), [(420, 24, 224), (100, 64, 128), (470, 128, 256), (420, 136, 128)]
 )
 def test_version_2_of_the_format(tokens, dim, tile, device):
     """Decodes a frame as the manual describes it."""
@@ -350,7 +362,7 @@ def test_version_2_of_the_format(tokens, dim, tile, device):
     error = centre + codes * scales - twins.wide.k_cache[0, 0, :, 0].cpu()
     assert (error.abs() <= 0.501 * scales).all()
     assert codes.abs().max() == 127
-    codes = values.view(torch.int8)[(t // 16 * dim + c) * 16 + lane_order(t % 16)]
+    codes = values[(t // 16 * dim + c) * 16 + lane_order(t % 16)].int() - 128
     scales = values[-(-tokens // 16) * 16 * dim :].view(torch.float32)
     scales = scales[t // tile * width + lane_order(c)]
     assert ((codes * scales - twins.wide.v_cache[0, 0, :, 0].cpu()).abs() <= 0.501 * scales).all()

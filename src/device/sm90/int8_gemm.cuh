@@ -67,11 +67,11 @@ __device__ inline void int8_gemm(IntAccumulator (&acc)[Frags], const ByteOperand
   cute::warpgroup_commit_batch();
 }
 
-/// Steps [First, End) of acc = a b^T, where `a` is unsigned.
+/// Steps [First, End) of acc = a b^T, both unsigned.
 template <int First, int End, int Frags, int Steps>
 __device__ inline void uint8_gemm(IntAccumulator (&acc)[Frags], ByteFragment (&a)[Steps],
                                   const ByteOperand& b) {
-  using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<std::uint8_t, std::int8_t, int,
+  using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<std::uint8_t, std::uint8_t, int,
                                                                 wgmma::ByteShape<Frags>>());
 #pragma unroll
   for (int i = 4 * First; i < 4 * End; ++i) {

@@ -5,6 +5,7 @@
 
 #include "quantized/quantize.cuh"
 #include "video/attention/epilogue.cuh"
+#include "video/attention/quantized_softmax.cuh"
 
 namespace longwave::video {
 
@@ -22,7 +23,7 @@ struct QuantizedParams {
   quantized::StridedPools<const void> past, own;  ///< the cache, and the chunk in the workspace
   /// By flat row, in core matrices, and padded with zeros to the kernel's head size.
   std::uint8_t* queries;
-  float* query_scales;  ///< by flat row; they include the softmax scale, in base 2
+  float2* query_factors;  ///< by flat row: the scale and the bound of QueryFactors
   /// (B, NH, frames, rows): scale q . centre + the frame's bias, in base 2. A request's visible
   /// frames come first, and its chunk's after them.
   float* biases;
@@ -65,13 +66,19 @@ struct QuantizedParams {
 template <int Queries, int HeadDim>
 struct alignas(128) QuantizedQueries {
   std::uint8_t codes[Queries * HeadDim];
-  float scales[Queries];
+  float2 factors[Queries];
+
+  [[nodiscard]] __device__ QueryFactors factors_of(int warp) const {
+    const float2 upper = factors[kFrag * warp + row_of(0)];
+    const float2 lower = factors[kFrag * warp + row_of(2)];
+    return {{upper.x, lower.x}, {upper.y, lower.y}};
+  }
 
   template <class Copy>
   __device__ void load(const QuantizedParams& params, const QueryWork& work, Copy copy) {
     const std::int64_t row = params.problem.flat_row(work.batch, work.head, work.first_row);
     copy(codes, params.queries + row * HeadDim, sizeof(codes));
-    copy(scales, params.query_scales + row, sizeof(scales));
+    copy(factors, params.query_factors + row, sizeof(factors));
   }
 };
 
@@ -111,9 +118,11 @@ void with_quantized_tile(const QuantizedCall& args, Function function) {
   const quantized::Format format(args.frame_tokens, args.q.shape[3]);
   with_padded_width(format.head_dim, [&]<int HeadDim> {
     if constexpr (HeadDim <= quantized::kWideTileHeadDim) {
-      if (format.tile_tokens == quantized::kWideTile) {
-        function.template operator()<HeadDim, quantized::kWideTile>();
-        return;
+      if (format.tile_tokens == quantized::kWideTiles[0]) {
+        return function.template operator()<HeadDim, quantized::kWideTiles[0]>();
+      }
+      if (format.tile_tokens == quantized::kWideTiles[1]) {
+        return function.template operator()<HeadDim, quantized::kWideTiles[1]>();
       }
     }
     function.template operator()<HeadDim, quantized::kNarrowTile>();

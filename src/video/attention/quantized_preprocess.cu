@@ -59,15 +59,19 @@ class QueryRows {
       const float scale = quantized::scale_of(__uint_as_float(largest));
 
       const std::int64_t first = problem().flat_row(request_, head_, top_ + kCoreRows * row);
-      params_.call.query_scales[first + row_of(0)] = scale * fabsf(params_.scale);
       // The codes take the sign of the softmax scale, so the largest score has the largest logit.
       const float inverse = copysignf(1 / scale, params_.scale);
       auto* to = reinterpret_cast<uint4*>(params_.call.queries + first * HeadDim) + row_of(0);
+      unsigned norm = 0;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        to[channel_of(part) / kCoreBytes * kCoreRows] =
-            round_to_int8([&](int i) { return rows_[row][part][i]; }, inverse);
+        const uint4 codes = round_to_int8([&](int i) { return rows_[row][part][i]; }, inverse);
+        to[channel_of(part) / kCoreBytes * kCoreRows] = codes;
+        norm += __vsads4(codes.x, 0) + __vsads4(codes.y, 0) + __vsads4(codes.z, 0) +
+                __vsads4(codes.w, 0);
       }
+      params_.call.query_factors[first + row_of(0)] = {scale * fabsf(params_.scale),
+                                                       quantized::kLargestCode * row_sum(norm)};
     }
   }
 
@@ -167,7 +171,7 @@ QuantizedParams prepare_quantized(const QuantizedCall& args, const Tiling& tilin
                   quantized::Pools{args.k_past, args.v_past, args.key_centres}),
               .own = quantized::StridedPools<const void>(own),
               .queries = call.allocate<std::uint8_t>(rows * HeadDim),
-              .query_scales = call.allocate<float>(rows),
+              .query_factors = call.allocate<float2>(rows),
               .biases = call.allocate<float>(rows * (problem.table_width + frames)),
               .chunk_frames = static_cast<int>(frames),
               .outputs = outputs_of(args),

@@ -44,19 +44,19 @@ class ByteOperand {
   int row_stride_, inner_stride_;
 };
 
-/// acc += a b^T, where `b` is signed
-template <bool SignedA>
+/// acc += a b^T
+template <bool Signed>
 __device__ inline void int8_mma(IntAccumulator& acc, const ByteFragment& a, const ByteFragment& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     int* x = acc.x + 4 * half;
 #define LONGWAVE_MMA(type)                                                                      \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                                             \
-      ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type "." type                                    \
+      ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
       : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3])                                          \
       : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[half]), \
         "r"(b.words[half + 2]))
-    if constexpr (SignedA) {
+    if constexpr (Signed) {
       LONGWAVE_MMA("s8");
     } else {
       LONGWAVE_MMA("u8");
@@ -111,17 +111,17 @@ __device__ __forceinline__ void run_work_item(const QuantizedParams& params,
         int8_mma<true>(scores[j], a, keys.load(j, i));
       }
     }
-    QuantizedSoftmax<Keys / kFrag> tile(scores, format.tokens_of(source.tile),
+    QuantizedSoftmax<Keys / kFrag> tile(format.tokens_of(source.tile),
                                         stage.key_scales[lane_index() % quantized::kKeyGroups],
-                                        RowValues::load(shared.q.scales + kFrag * warp),
-                                        RowValues::load(stage.biases + kFrag * warp));
+                                        shared.q.factors_of(warp));
+    tile.find_maxima(scores, RowValues::load(stage.biases + kFrag * warp));
     tile.raise_reference(softmax, output);
     ByteFragment probs[Keys / kByteFragColumns];
 #pragma unroll
     for (int i = 0; i < Keys / kByteFragColumns; ++i) {
       probs[i] = tile.exponentiate(scores, i);
     }
-    const RowValues weights = tile.weigh(softmax);
+    const ProductWeights weights = tile.weigh(softmax);
 
     wait_for_copies();
     if (step + 1 < work.item.key_tiles) {

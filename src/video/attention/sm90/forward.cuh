@@ -160,7 +160,8 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
       ping_pong.signal_next();
       gemm_wait<1>(Sm90{}, scores);
       shared.k_pipeline.consumer_release(iteration + 1);
-      const bool raised = softmax.exponentiate(scores, key_tile, params.outputs.scale, correction);
+      const bool raised =
+          softmax.exponentiate<true>(scores, key_tile, params.outputs.scale, correction);
       gemm_wait<0>(Sm90{}, output);
       shared.v_pipeline.consumer_release(iteration);
       round_to<T>(probs, scores);

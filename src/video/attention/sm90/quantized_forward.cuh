@@ -5,10 +5,9 @@
 //
 // Roles      The producer, one thread, runs the scheduler, reads the frame table and issues bulk
 //            copies. Two consumer warpgroups take 64 queries each.
-// Overlap    The exponentials of a tile take as long as its two GEMMs. So it is on those that the
-//            consumers ping-pong: while one exponentiates, the other finishes P V, promotes it to
-//            fp32, and computes its next scores and their maxima. P V starts halfway through the
-//            exponentials, in the registers of the scores that are done.
+// Overlap    The consumers ping-pong, so that one's GEMMs overlap the other's arithmetic. P V
+// starts
+//            halfway through the exponentials, in the registers of the scores that are done.
 // Shared     Q, and two to four stages of a key tile with its values, scales and biases.
 // Barriers   Two pipelines, for Q and for the stages: the copies complete a stage, and every
 //            consumer thread releases it. One named barrier per consumer orders the ping-pong.
@@ -32,12 +31,14 @@ struct QuantizedTraits {
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
 
   static constexpr int kLaunchRegisters = 168;
-  static constexpr int kProducerRegisters = HeadDim == 256 ? 24 : 40;
-  static constexpr int kConsumerRegisters = HeadDim == 256 ? 240 : 232;
+  static constexpr int kProducerRegisters = 24;
+  static constexpr int kConsumerRegisters = 240;
 
   /// The steps of P V, and those issued before the last exponentials.
   static constexpr int kSteps = Keys / kByteFragColumns;
   static constexpr int kEarlySteps = HeadDim == 256 ? 0 : (kSteps + 1) / 2;
+  /// The consumers ping-pong on Q K^T or, where the GEMMs are short, on the exponentials.
+  static constexpr bool kPingPongOnGemm = HeadDim > 64;
   /// The columns of one P V. At D = 256 the registers hold half of it beside the output.
   static constexpr int kColumns = std::min(HeadDim, 128);
 
@@ -113,10 +114,7 @@ class QuantizedMainloop {
 
   __device__ QuantizedMainloop(const quantized::Format& format,
                                QuantizedSharedStorage<Traits>& shared, int warp)
-      : format_(format),
-        shared_(shared),
-        warp_(warp),
-        query_scales_(RowValues::load(shared.q.scales + kFrag * warp)) {}
+      : format_(format), shared_(shared), warp_(warp), queries_(shared.q.factors_of(warp)) {}
 
   __device__ __forceinline__ void add_tile(unsigned iteration, const PingPong<Traits>& ping_pong) {
     constexpr int kCore = quantized::kCoreRows * quantized::kCoreBytes;
@@ -130,21 +128,29 @@ class QuantizedMainloop {
 
     IntAccumulator scores[Traits::kKeys / kFrag];
     shared_.kv_pipeline.consumer_wait(iteration);
+    if constexpr (Traits::kPingPongOnGemm) {
+      ping_pong.wait();
+    }
     int8_gemm<Traits::kHeadDim / kByteFragColumns>(
         scores,
         {shared_.q.codes + warp_ / kWarpgroupWarps * kWarpgroupRows * Traits::kHeadDim,
          quantized::kCoreRows * Traits::kHeadDim, kCore},
         {stage.keys, static_cast<unsigned>(format_.key_bytes_of(quantized::kCoreRows)), kCore});
-    const int keys = shared_.keys[index];
-    const float key_scale = stage.key_scales[lane_index() % quantized::kKeyGroups];
+    if constexpr (Traits::kPingPongOnGemm) {
+      ping_pong.signal_next();
+    }
+    QuantizedSoftmax<Traits::kKeys / kFrag> tile(
+        shared_.keys[index], stage.key_scales[lane_index() % quantized::kKeyGroups], queries_);
     const RowValues biases = RowValues::load(stage.biases + kFrag * warp_);
     int8_gemm_wait(scores);
-    QuantizedSoftmax<Traits::kKeys / kFrag> tile(scores, keys, key_scale, query_scales_, biases);
+    tile.find_maxima(scores, biases);
     tile.raise_reference(softmax, output);
 
     ByteFragment probs[Traits::kSteps];
     IntAccumulator product[Traits::kColumns / kFrag];
-    ping_pong.wait();
+    if constexpr (!Traits::kPingPongOnGemm) {
+      ping_pong.wait();
+    }
 #pragma unroll
     for (int step = 0; step < Traits::kSteps; ++step) {
       probs[step] = tile.exponentiate(scores, step);
@@ -153,8 +159,10 @@ class QuantizedMainloop {
       }
     }
     uint8_gemm<kEarly, Traits::kSteps>(product, probs, values(0));
-    ping_pong.signal_next();
-    const RowValues weights = tile.weigh(softmax);
+    if constexpr (!Traits::kPingPongOnGemm) {
+      ping_pong.signal_next();
+    }
+    const ProductWeights weights = tile.weigh(softmax);
 #pragma unroll
     for (int column = 0; column < Traits::kHeadDim; column += Traits::kColumns) {
       if (column > 0) {
@@ -175,7 +183,7 @@ class QuantizedMainloop {
   const quantized::Format& format_;
   QuantizedSharedStorage<Traits>& shared_;
   int warp_;
-  RowValues query_scales_;
+  QueryFactors queries_;
 };
 
 template <class Traits>
