@@ -67,8 +67,8 @@ __device__ __forceinline__ void sum_partial_state(const Params& params, StateKin
     fence_proxy_async(typename C::Arch{});
     sync_state_warpgroup();
     load(iteration + kPrefetch);
-    StateUpdate<C, Backwards>(state, centre, shared.chunks[iteration % Storage::kStages],
-                              shared.scratch)
+    StateUpdate<C, Backwards, true>(state, centre, shared.chunks[iteration % Storage::kStages],
+                                    shared.scratch)
         .run(kChunk, params.scale, shared.last_column);
   }
 

@@ -10,7 +10,8 @@
 namespace longwave::based {
 
 /// Backwards in time the chunk's keys are queries, which the centre reaches through their gains.
-template <class C, bool Backwards>
+/// With spare registers the mma.sync loop is unrolled, to hide the latency of its loads.
+template <class C, bool Backwards, bool HasSpareRegisters = false>
 class StateUpdate {
  public:
   using T = typename C::T;
@@ -45,7 +46,7 @@ class StateUpdate {
 
   /// ptxas serialises a loop that leaves the GEMMs of only some of its accumulators in flight.
   /// Where it allows a loop, d_k and d_v gain more from the smaller code than from unrolling.
-  static constexpr int kUnroll = !kIsSm90<Arch>                        ? 1
+  static constexpr int kUnroll = !kIsSm90<Arch>                        ? (HasSpareRegisters ? 4 : 1)
                                  : Backwards && C::kFeatureBlocks == 1 ? 2
                                                                        : kChunk / kFrag;
 
