@@ -2,7 +2,7 @@
 
     python -m benchmarks.quantized_errors [IMAGE]
 
-With an image it also pans across that, and takes the activations of DINOv2-small from the model hub.
+With an image it also takes the activations of DINOv2-small, from the model hub, as it pans across.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Inputs that are hard for 8-bit attention: a chunk of queries, and a clip of keys and values."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,10 +42,11 @@ def heavy_keys(x: Rollout) -> None:
 
 
 def attention_sink(x: Rollout) -> None:
-    """The first key has a logit of 14, and no value. So the tail is all the output."""
+    """The first key has nine tenths of the weight and no value. So the tail is all the output."""
     x.q.add_(1)
     x.v.add_(1)
-    x.k[:, 0, 0], x.v[:, 0, 0] = 14 * x.k.shape[-1] ** -0.5, 0
+    logit = math.log(x.k.shape[1] * x.k.shape[2]) + 3.5
+    x.k[:, 0, 0], x.v[:, 0, 0] = logit * x.k.shape[-1] ** -0.5, 0
 
 
 def outlier_sink(x: Rollout) -> None:

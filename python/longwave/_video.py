@@ -145,7 +145,7 @@ def attend_to_quantized(
     return_lse: bool = False,
     frame_bias: Tensor | None = None,
 ) -> Any:
-    """Attention to 8-bit keys, values and key centres. `stamps` are a snapshot's and the cache's."""
+    """`pools` are 8-bit keys, values and key centres; `stamps`, a snapshot's and the cache's."""
     k_cache, v_cache, key_centres = pools
     rest = (frame_tokens, scale, return_lse, frame_bias, key_centres, *stamps)
     o, lse = _quantized_attention(*autocast(*chunk), k_cache, v_cache, *tables, *rest)

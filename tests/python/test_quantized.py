@@ -97,7 +97,7 @@ def check_hard_input(name, device, frames, tokens):
 
 @pytest.mark.parametrize("name", quantized.HARD_INPUTS)
 def test_hard_inputs(name, device):
-    check_hard_input(name, device, 50, 60)
+    check_hard_input(name, device, 120, 60)
 
 
 @pytest.mark.gpu
