@@ -37,7 +37,7 @@ class FrameCache:
         frames_seen: (B,) int64, the frames appended since its reset, dropped ones included.
     """
 
-    _key_centres: Tensor | None = None  # a quantized cache's
+    _key_centres: Tensor | None = None  # a quantized cache's; older pickles lack it
 
     def __init__(
         self,
@@ -80,6 +80,11 @@ class FrameCache:
         self._stamps = torch.zeros(batch, capacity, dtype=torch.int64, device=device)
         self._recomputation = RecomputationCheck(self._stamps)
         self._derive_tables()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self.__dict__.pop("_changes", None) is not None:  # pickled by 0.1.0
+            self._recomputation = RecomputationCheck(self._stamps)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, *, window: int | None = None, **options: Any
@@ -163,11 +168,20 @@ class FrameCache:
         if self._key_centres is not None and state.get("version") == _FORMAT_VERSION:
             state = self._quantized(state, self._key_centres)
         _check_state(state, self._header() | self._saved_tensors())
+        self._check_counts(state["frames_seen"])
         self._recomputation.before_change(self._stamps)
         self._stamps.add_(1)
         for name, x in self._saved_tensors().items():
             x.copy_(state[name].detach())
         self._derive_tables()
+
+    def _check_counts(self, frames_seen: Tensor) -> None:
+        """Raises where the core would, but before anything is overwritten."""
+        scratch = FrameCache(
+            self.batch, 1, 1, 8, capacity=1, dtype=torch.float16, device=self.frames_seen.device
+        )
+        scratch.frames_seen.copy_(frames_seen)
+        scratch._derive_tables()
 
     def _quantized(self, state: Mapping[str, Any], centres: Tensor) -> dict[str, Any]:
         batch, capacity, *heads = centres.shape

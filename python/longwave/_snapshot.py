@@ -12,6 +12,10 @@ from longwave._versions import VersionCheck
 from longwave._video import attend_to_quantized, attend_to_snapshot, with_window
 
 
+class ChangeLog:
+    """Pickles of a FrameCache from version 0.1.0 name this class."""
+
+
 class Snapshot:
     """The frames that a FrameCache held when its `snapshot` was called."""
 

@@ -107,7 +107,7 @@ struct Format {
   }
 
  private:
-  /// A tile costs attention as much as 128 keys more than it has room for.
+  /// In attention, a tile's fixed cost equals that of 128 keys.
   static constexpr int cheapest_tile(int frame_tokens) {
     return std::min({kNarrowTile, kWideTiles[0], kWideTiles[1]}, [&](int a, int b) {
       return ceil_div(frame_tokens, a) * (a + 128) < ceil_div(frame_tokens, b) * (b + 128);

@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -251,6 +252,27 @@ def test_a_state_of_another_format_or_geometry(change, device):
     with pytest.raises(ValueError, match=next(iter(change))):
         rollout.append(2).cache.load_state_dict(state)
     rollout.assert_holds_the_lists()
+
+
+@pytest.mark.parametrize("count", [-4, 2**62 + 1])
+def test_a_state_with_a_bad_count(count):
+    rollout = Rollout("cpu")
+    state = rollout.cache.state_dict()
+    state["frames_seen"][1] = count
+    with pytest.raises(ValueError, match=r"frames_seen\[1\]"):
+        rollout.append(2).cache.load_state_dict(state)
+    rollout.assert_holds_the_lists()
+
+
+def test_a_cache_pickled_by_version_0_1_0():
+    """Four frames of two tokens have passed through three slots and one sink."""
+    cache = torch.load(Path(__file__).parent / "data/frame_cache_0.1.0.pt", weights_only=False)
+    frames = torch.arange(80.0).view(5, 1, 2, 1, 8)
+    cache.append(frames[4] / 64, -frames[4])
+    zeros, seen = torch.zeros(1, 2, 1, 8), frames[[0, 3, 4]]
+    assert torch.equal(cache.k_cache[0, cache.frame_table[0]], seen[:, 0] / 64)
+    o = cache.attend(zeros, zeros, zeros)
+    torch.testing.assert_close(o[0, 0], -seen.sum((0, 1, 2)) / 8)
 
 
 def denoise_and_commit(cache, q, k, v, finished):

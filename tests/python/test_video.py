@@ -129,6 +129,20 @@ def test_logits_all_far_below_zero(dtype, device):
     check(args)
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("carrier", ["keys", "bias"])
+def test_logits_that_rise_while_all_scores_are_negative(carrier, head_dim, dtype, device):
+    """Such scores do not order as their bits do."""
+    args = inputs.video([6], 1, 256, 1, head_dim, dtype=dtype, device=device)
+    levels = torch.tensor([-400.0, -200, -60, -30, -12, -6], device=device)
+    args.q[..., 0] = head_dim**0.5
+    args.k_new[..., 0] = args.k_cache[..., 0] = -8
+    args.k_cache[:, :, ::2, :, 0] = -500
+    if carrier == "keys":
+        args.k_cache[0, args.frame_table[0].long(), 1::2, 0, 0] = levels[:, None].to(dtype)
+    check(args, frame_bias=(levels[None] + 400) / 8 if carrier == "bias" else None)
+
+
 BAD_INDICES = [
     ("frame_table", (1, 0), -1),
     ("frame_table", (1, 3), 4 + inputs.SPARE_SLOTS),

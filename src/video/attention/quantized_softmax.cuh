@@ -139,7 +139,7 @@ class QuantizedSoftmax {
   /// In fixed point: a logit of 1, and one so far below the maximum that P is zero.
   static constexpr float kOne = 0x1p23F;
   static constexpr float kDepth = 0x1p30F;
-  /// Logits of this magnitude differ by less than the 391 from kLargestBits down to -2^31.
+  /// Twice this is less than the 390 octaves from kLargestBits down to -2^31, where the bits wrap.
   static constexpr float kSafeLogit = 192;
 
   /// Here the interpolation has its mean error, so a heavy key is not biased against the tail.
@@ -157,6 +157,8 @@ class QuantizedSoftmax {
   /// least scale changes a logit by 2^-26 of its score, which is under 2^22 and typically 2^14.
   static constexpr int kMasked = -(1 << 30) + 1;
   static constexpr float kLeastScale = 0x1p-26F;
+  static_assert(1.05F * kLargest * 0x1p-16F < 0.25F / (4 * Frags),
+                "16 octaves down, the largest dither still rounds P to zero");
 
   /// A lane's columns cover (-1/2, 1/2) evenly, and neighbours are far apart. Odd lanes negate it,
   /// which fills the gaps, and leaves a short tile without a bias.

@@ -50,7 +50,7 @@ class OnlineSoftmax {
   __device__ bool exponentiate(Accumulator (&scores)[Frags], const KeyTileInfo& tile,
                                const LogitScale& scale, RowValues& correction) {
     RowValues top;
-    // Unless a score of zero can pass the headroom, only positive scores count.
+    // With the bias and the references within half the headroom, only a positive score can pass it.
     if (tile.keys < kFrag * Frags || scale.negative || !IntegerMaxima || has_low_reference_ ||
         tile.bias > kHeadroom / 2) {
       mask(scores, tile.keys, scale.negative);

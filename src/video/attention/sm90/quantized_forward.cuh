@@ -6,8 +6,7 @@
 // Roles      The producer, one thread, runs the scheduler, reads the frame table and issues bulk
 //            copies. Two consumer warpgroups take 64 queries each.
 // Overlap    The consumers ping-pong, so that one's GEMMs overlap the other's arithmetic. P V
-// starts
-//            halfway through the exponentials, in the registers of the scores that are done.
+//            starts halfway through the exponentials, in the registers of the finished scores.
 // Shared     Q, and two to four stages of a key tile with its values, scales and biases.
 // Barriers   Two pipelines, for Q and for the stages: the copies complete a stage, and every
 //            consumer thread releases it. One named barrier per consumer orders the ping-pong.
