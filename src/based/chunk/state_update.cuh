@@ -10,8 +10,7 @@
 namespace longwave::based {
 
 /// Backwards in time the chunk's keys are queries, which the centre reaches through their gains.
-/// With spare registers the mma.sync loop is unrolled, to hide the latency of its loads.
-template <class C, bool Backwards, bool HasSpareRegisters = false>
+template <class C, bool Backwards>
 class StateUpdate {
  public:
   using T = typename C::T;
@@ -45,10 +44,7 @@ class StateUpdate {
   };
 
   /// ptxas serialises a loop that leaves the GEMMs of only some of its accumulators in flight.
-  /// Where it allows a loop, d_k and d_v gain more from the smaller code than from unrolling.
-  static constexpr int kUnroll = !kIsSm90<Arch>                        ? (HasSpareRegisters ? 4 : 1)
-                                 : Backwards && C::kFeatureBlocks == 1 ? 2
-                                                                       : kChunk / kFrag;
+  static constexpr int kUnroll = !kIsSm90<Arch> ? 1 : C::kFeatureBlocks == 1 ? 2 : kChunk / kFrag;
 
   /// A warp transposes 32 tokens, and a thread sets the factors of one of them.
   [[nodiscard]] __device__ int first_token() const { return kWarpThreads * state_.warp; }
