@@ -45,6 +45,7 @@ class Quantizer {
         batch_(static_cast<unsigned>(k.shape[0])),
         frames_(static_cast<unsigned>(k.shape[1] / frame_tokens)),
         heads_(static_cast<unsigned>(k.shape[2])),
+        sample_weight_(1.0F / static_cast<float>(format_.samples())),
         is_half_(k.dtype == DType::kFloat16) {}
 
   [[nodiscard]] LaunchShape shape(bool pdl) const {
@@ -93,7 +94,7 @@ class Quantizer {
             keys + format_.sampled_token(sample) * k_.strides[1] + channel);
       }
     }
-    const float weight = 1.0F / format_.samples();
+    const float weight = sample_weight_;
     float4 sum{};
 #pragma unroll
     for (const uint2& four : loaded) {
@@ -227,6 +228,7 @@ class Quantizer {
   Strided k_, v_;
   StridedPools<void> pools_;
   unsigned batch_, frames_, heads_;
+  float sample_weight_;
   bool is_half_;
 };
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [p for p in (ROOT / "src").rglob("*") if p.suffix in (".h", ".cuh", ".cpp", ".cu")]
-SHARED = {"common", "cpu", "device", "runtime", "longwave"}
+SHARED = {"common", "cpu", "device", "quantized", "runtime", "longwave"}
 
 
 def included_folders():
