@@ -3,6 +3,8 @@
 if(NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs of all kernels but Hopper's")
 endif()
+set(LONGWAVE_PORTABLE_ARCHITECTURES "" CACHE STRING
+    "The GPUs of the portable back end's own kernels; by default, CMAKE_CUDA_ARCHITECTURES")
 set(LONGWAVE_CUTLASS_INCLUDE_DIR "" CACHE PATH
     "CUTLASS's include folder; by default, that of the Python package nvidia-cutlass")
 
@@ -33,9 +35,13 @@ function(add_kernel_family target architectures)
   target_sources(longwave PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
+if(NOT LONGWAVE_PORTABLE_ARCHITECTURES)
+  set(LONGWAVE_PORTABLE_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+endif()
+
 # Kernels that every GPU runs, those that only GPUs without wgmma run by default, and Hopper's.
 add_kernel_family(longwave_generic "${CMAKE_CUDA_ARCHITECTURES}")
-add_kernel_family(longwave_sm80 "${CMAKE_CUDA_ARCHITECTURES}")
+add_kernel_family(longwave_sm80 "${LONGWAVE_PORTABLE_ARCHITECTURES}")
 add_kernel_family(longwave_sm90 90a-real)
 if(LONGWAVE_SM80_ON_HOPPER)
   # The A100's PTX, assembled for Hopper. CUDA_ARCHITECTURES cannot express that pair.
