@@ -23,6 +23,8 @@ add_executable(longwave_tests
   video_schedule_test.cpp
   video_test.cpp
   views_test.cpp)
+# The tests run no faster with more, and take longer to compile.
+target_compile_options(longwave_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_definitions(longwave_tests PRIVATE LONGWAVE_CUDA=$<BOOL:${LONGWAVE_CUDA}>)
 target_include_directories(longwave_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(longwave_tests PRIVATE
