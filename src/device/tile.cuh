@@ -52,6 +52,13 @@ struct alignas(16 * (Columns < 64 ? Columns : 64)) Tile {
 template <class T, int Rows, int Columns>
 struct alignas(128) CoreTile {
   T matrices[Rows / 8][Columns / 8][8][8];
+
+  /// As that of a Tile.
+  [[nodiscard]] __device__ std::uint32_t address(unsigned top, unsigned left, unsigned row,
+                                                 unsigned column) const {
+    return shared_address(this) + (top * Columns + left * 8) * sizeof(T) +
+           ((row / 8 * Columns + row % 8 + column) * 8) * sizeof(T);
+  }
 };
 
 /// A tile's first element in a tensor ([outer,] batch, token, head, column).

@@ -263,6 +263,13 @@ TEST(CombaPlan, TheBackwardPassTakesLargeCallsInEqualSlabs) {
   }
 }
 
+TEST(CombaPlan, TheGradientKernelCarriesAStateOnlyThroughChunksOfOneStep) {
+  EXPECT_EQ(log_state_period({32, 128, 128, 128, 132}, 1), 2);
+  EXPECT_EQ(log_state_period({32, 128, 128, 128, 132}, 2), 0);
+  EXPECT_EQ(log_state_period({32, 128, 128, 136, 132}, 1), 0);
+  EXPECT_EQ(log_state_period({4, 32, 128, 128, 132}, 1), 0);  // it would leave SMs idle
+}
+
 TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {
   for (std::int64_t chunks = 1; chunks < 10'000'000; chunks *= 7) {
     for (const int heads : {1, 5, 40}) {

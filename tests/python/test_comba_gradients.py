@@ -532,6 +532,28 @@ def test_odd_and_even_numbers_of_chunks_and_of_blocks_a_head(length, sizes):
 
 
 @pytest.mark.gpu
+@every_p
+@pytest.mark.parametrize("sizes", [(128, 128), (128, 40), (33, 100), (64, 64)], ids=str)
+@pytest.mark.parametrize(
+    ("length", "heads", "bounds"),
+    [(530, 180, None), (1000, 100, [0, 1, 257, 257, 450, 990]), (13_000, 8, [0, 700, 12_990])],
+    ids=["dense", "packed", "split"],
+)
+def test_ungrouped_heads_carry_their_state_between_stored_ones(length, heads, bounds, sizes, has_p):
+    args = inputs.comba(1, length, heads, *sizes, memory=300, device="cuda")
+    args.beta.mul_(0.1)
+    options = packed(args, bounds) if bounds else {"read": "before_decay"}
+    check(args if has_p else args._replace(p=None), l2norm=not has_p, **options)
+
+
+@pytest.mark.gpu
+def test_a_carried_state_that_changes_by_less_than_it_is_rounded():
+    args = inputs.comba(1, 1024, 100, 64, 64, memory=35_000, device="cuda")
+    args.beta.mul_(1e-4)
+    check(args)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("bounds", [None, [0, 3000, 8100]], ids=str)
 def test_a_large_call_takes_its_heads_in_slabs(bounds, dtype):

@@ -15,8 +15,9 @@
 namespace longwave::comba {
 
 inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, std::int64_t keys,
-                                         std::int64_t columns, GpuCall& call) {
-  ChunkStates states{.chunks = {Sequences(args.v, args.cu_seqlens), kChunk},
+                                         std::int64_t columns, int log_period, GpuCall& call) {
+  ChunkStates states{.chunks = {Sequences(args.v, args.cu_seqlens), kChunk << log_period},
+                     .log_period = log_period,
                      .heads = static_cast<int>(args.v.shape[2]),
                      .column_groups = static_cast<int>(ceil_div(columns, 8)),
                      .key_groups = static_cast<int>(ceil_div(keys, 8))};
@@ -172,11 +173,12 @@ void launch_backward(const CombaBackwardArgs& all, GpuCall& call) {
     const std::int64_t keys = kIsSm90<Arch> ? KeyDim : all.k.shape[3];
     const std::int64_t columns =
         kHopper ? round_up<std::int64_t>(all.v.shape[3], 64) : all.v.shape[3];
-    const Recurrences stored{call.allocate_like(first.v),
-                             allocate_chunk_states(first, keys, columns, call),
-                             allocate_chunk_states(first, keys, columns, call)};
     Problem problem = problem_of<Kernels>(first, KeyDim, call);
     problem.is_backward = true;
+    const int log_period = kHopper ? log_state_period(problem, all.v.shape[2] / key_heads) : 0;
+    const Recurrences stored{call.allocate_like(first.v),
+                             allocate_chunk_states(first, keys, columns, log_period, call),
+                             allocate_chunk_states(first, keys, columns, 0, call)};
     const Plan plan = make_plan(problem, false);
     for (std::int64_t head = 0; head < key_heads; head += step) {
       const CombaBackwardArgs args = slab_of(all, head, step);

@@ -6,7 +6,8 @@
 //     reverse     Z  = (I + B M)^-T (A^T dO + diag(w) K dS')
 //                 dS = d_last dS' + Q^T diag(scale d) dO - P^T diag(d) B Z
 //
-// Neither needs the other, so they run side by side. Each stores its state at every chunk.
+// Neither needs the other, so they run side by side. Each stores its state at every chunk,
+// or the recompute pass at every fourth where the gradient kernel carries it on.
 // Where sequences are split (segments.h), both are launched twice: for the summaries, of which only
 // the recompute pass finds the transition matrices, and after the scans for the other segments.
 // With `wide_summaries`, the forward pass's summary kernel does that for the recompute pass.
@@ -40,10 +41,8 @@ struct BackwardPassTraits : PassTraits {
   template <class Arch>
   struct StateSink : ChunkStateWriter<Arch> {
     __device__ StateSink(const Params& params, const WorkItem& work, int column)
-        : ChunkStateWriter<Arch>(
-              params.chunk_states,
-              params.chunk_states.chunks.number_of(work.segment.sequence, work.segment.span.first),
-              work.head, column, work.stores_results<BackwardPassTraits>(params)) {}
+        : ChunkStateWriter<Arch>(params.chunk_states, work.segment, work.head, column,
+                                 work.stores_results<BackwardPassTraits>(params)) {}
   };
 };
 

@@ -1,8 +1,10 @@
-// The state at every chunk, or its gradient, as the backward pass keeps it between its kernels.
+// The state at the start of chunks, or its gradient, as the backward pass keeps it between its
+// kernels.
 #pragma once
 
 #include <cstdint>
 
+#include "comba/chunk/segments.h"
 #include "common/groups.h"
 #include "common/strided.h"
 #include "device/cp_async.cuh"
@@ -18,13 +20,18 @@ struct ChunkStates {
   };
 
   CoreMatrix* matrices;  ///< (chunks, heads, column_groups, key_groups)
-  Groups chunks;
+  Groups chunks;         ///< a state is kept for the first chunk of each
+  int log_period;        ///< these groups have 2^log_period chunks
   int heads;
   int column_groups;
   int key_groups;  ///< on Hopper, of the padded keys
 
   [[nodiscard]] constexpr std::int64_t offset(std::int64_t chunk, int head, int column) const {
     return ((chunk * heads + head) * column_groups + column / 8) * key_groups;
+  }
+
+  [[nodiscard]] constexpr int first_number(const Segment& segment) const {
+    return chunks.number_of(segment.sequence, segment.span.first);
   }
 
   /// Starts to fill `tile` from (column, key) on; what does not exist is zero.
@@ -45,8 +52,8 @@ struct ChunkStates {
   }
 };
 
-/// Writes a warp's 16 value columns of one head, from the chunk with that number on. One that is
-/// not `enabled` writes nothing.
+/// Writes a warp's 16 value columns of one head, through the chunks of a segment. One that is not
+/// `enabled` writes nothing.
 template <class Arch>
 class ChunkStateWriter;
 

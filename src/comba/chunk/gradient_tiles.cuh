@@ -227,10 +227,9 @@ __device__ void apply_deferred_beta(T* d_v, int value_dim, float beta) {
   }
 }
 
-/// The tokens of the chunk with that number. A varlen batch has numbers without any.
-constexpr Span tokens_of(const Groups& chunks, int number) {
-  const Group chunk = chunks[number];
-  const Span span = chunks.sequences[chunk.sequence];
+/// The tokens of a chunk. A varlen batch numbers some that have none.
+constexpr Span tokens_of(const Sequences& sequences, const Group& chunk) {
+  const Span span = sequences[chunk.sequence];
   const int offset = std::min(chunk.index, ceil_div(span.length, kChunk)) * kChunk;
   return {span.batch, span.first + offset, std::min(span.length - offset, int{kChunk})};
 }

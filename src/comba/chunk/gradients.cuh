@@ -326,7 +326,7 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
     chunk_gradients(const __grid_constant__ GradientParams params) {
   static_assert(sizeof(GradientShared<Arch, T, Keys>) <= Arch::kSharedLimit);
   const int index = static_cast<int>(blockIdx.x / params.slices / params.heads);
-  const Span tokens = tokens_of(params.chunks(), index);
+  const Span tokens = tokens_of(params.chunks().sequences, params.chunks()[index]);
   if (tokens.length <= 0) {
     return;
   }

@@ -6,13 +6,14 @@
 
 namespace longwave::comba {
 
-/// It keeps its strides in the kernel's parameters.
+/// It keeps its strides in the kernel's parameters, and stores every chunk's state.
 template <>
 class ChunkStateWriter<Sm80> {
  public:
-  __device__ ChunkStateWriter(const ChunkStates& all, int chunk, int head, int column, bool enabled)
+  __device__ ChunkStateWriter(const ChunkStates& all, const Segment& segment, int head, int column,
+                              bool enabled)
       : all_(all),
-        first_(all.matrices + all.offset(chunk, head, column)),
+        first_(all.matrices + all.offset(all.first_number(segment), head, column)),
         halves_(enabled ? all.column_groups - column / 8 : 0) {}
 
   template <int Frags>

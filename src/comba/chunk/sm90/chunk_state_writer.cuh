@@ -12,20 +12,26 @@ namespace longwave::comba {
 template <>
 class ChunkStateWriter<Sm90> {
  public:
-  __device__ ChunkStateWriter(const ChunkStates& all, int chunk, int head, int column, bool enabled)
-      : first_(all.matrices + pinned(all.offset(chunk, head, column))),
-        chunk_stride_(pinned(all.offset(all.chunks.number_step(), 0, 0))),
+  __device__ ChunkStateWriter(const ChunkStates& all, const Segment& segment, int head, int column,
+                              bool enabled)
+      : first_(all.matrices + pinned(all.offset(all.first_number(segment), head, column))),
+        group_stride_(pinned(all.offset(all.chunks.number_step(), 0, 0))),
         key_groups_(all.key_groups),
-        halves_(enabled ? all.column_groups - column / 8 : 0) {}
+        halves_(enabled ? all.column_groups - column / 8 : 0),
+        log_period_(all.log_period),
+        phase_(pinned((segment.span.first - all.chunks.sequences[segment.sequence].first) %
+                      all.chunks.tokens / kChunk)) {}
 
   template <int Frags>
   __device__ void store(const Fragment (&state)[Frags], unsigned chunk, int first_key) const {
-    ChunkStates::CoreMatrix* to = first_ + chunk * chunk_stride_;
+    const unsigned group = (phase_ + chunk) >> log_period_;
+    const int halves = group << log_period_ == phase_ + chunk ? halves_ : 0;
+    ChunkStates::CoreMatrix* to = first_ + group * group_stride_;
 #pragma unroll
     for (int half = 0; half < 2; ++half, to += key_groups_) {
 #pragma unroll
       for (int i = 0; i < 2 * Frags; ++i) {
-        if (half < halves_) {
+        if (half < halves) {
           to[first_key / 8 + i].pairs[lane_index()] = state[i / 2].pairs[i % 2 * 2 + half];
         }
       }
@@ -34,12 +40,17 @@ class ChunkStateWriter<Sm90> {
 
  private:
   /// Keeps ptxas from computing a warp-uniform value anew for every chunk.
-  __device__ static std::int64_t pinned(std::int64_t x) { return __shfl_sync(kAllLanes, x, 0); }
+  template <class Integer>
+  __device__ static Integer pinned(Integer x) {
+    return __shfl_sync(kAllLanes, x, 0);
+  }
 
   ChunkStates::CoreMatrix* first_;
-  std::int64_t chunk_stride_;
+  std::int64_t group_stride_;
   int key_groups_;
   int halves_;
+  int log_period_;
+  unsigned phase_;  ///< of the segment's first chunk, in its group
 };
 
 }  // namespace longwave::comba

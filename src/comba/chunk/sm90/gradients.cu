@@ -15,10 +15,10 @@ __global__ void reset_counter(unsigned* counter) {
 template <int Keys, int Columns>
 void launch_as(GradientParams params, GpuCall& call) {
   params.item_steps = params.heads_per_key * ceil_div(params.value_dim, Columns);
-  const std::int64_t work_items = std::int64_t{params.states.chunks.numbers()} * params.key_heads;
-  call.launch(reset_counter, {.grid = 1, .threads = 1, .pdl = true}, params.next_work_item);
+  const std::int64_t claims = std::int64_t{params.states.chunks.numbers()} * params.key_heads;
+  call.launch(reset_counter, {.grid = 1, .threads = 1, .pdl = true}, params.next_claim);
   call.launch(chunk_gradients<Keys, Columns>,
-              {.grid = dim3(std::min<std::int64_t>(work_items, call.device().multiprocessors)),
+              {.grid = dim3(std::min<std::int64_t>(claims, call.device().multiprocessors)),
                .threads = kWarpgroupThreads + kGradientThreads,
                .shared_bytes = sizeof(GradientStorage<Keys, Columns>),
                .pdl = true},
@@ -42,7 +42,7 @@ void launch_gradients(const CombaBackwardArgs& args, const Recurrences& stored, 
                               .d_v = MutableStrided(args.d_v),
                               .states = stored.states,
                               .d_states = stored.d_states,
-                              .next_work_item = call.allocate<unsigned>(1),
+                              .next_claim = call.allocate<unsigned>(1),
                               .key_heads = static_cast<int>(args.k.shape[2]),
                               .heads_per_key = static_cast<int>(args.v.shape[2] / args.k.shape[2]),
                               .value_dim = static_cast<int>(args.v.shape[3]),

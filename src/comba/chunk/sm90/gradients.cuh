@@ -3,20 +3,22 @@
 //
 // It is bound by memory. Persistent blocks claim work items, each a chunk of one key head. A step
 // takes 64 or 128 value columns of one of that head's value heads, and the steps of an item add up
-// dQ, dK and dP in registers, so no partial result is stored.
+// dQ, dK and dP in registers, so no partial result is stored. Where only some chunks have a stored
+// S, a block claims the chunks up to the next one together, and carries S through them.
 //
 // Roles      producer   One warpgroup: a tile scheduler that also sums the gates, a warp for the
-//                       TMA loads of each step, one that loads Q, K and P and stores their
-//                       gradients, and one that finishes the gradients of the gates.
-//            consumers  A warpgroup for each of dQ, dK and dP.
-// Shared     Q, K and P (48 KB), which the epilogue overwrites with their gradients; S and dS'
-//            (64 KB); two stages of dO, Y and Z (96 KB), where F and H overwrite dO and Z.
+//                       TMA loads of each step and the stores of dQ, dK and dP, one that loads Q, K
+//                       and P, and one that finishes the gradients of the gates.
+//            consumers  A warpgroup for each of dQ, dK and dP. That of dK also carries S, while the
+//                       others form F and H.
+// Shared     Q, K and P (48 KB); S and dS' (64 KB); two stages of dO, Y and Z (96 KB). F and H
+//            overwrite dO and Z, and the epilogue leaves the gradients in the item's last stage.
 //
 // Pipeline      holds             producer     released when
 // pipe_steps    a step, gates     scheduler    the gates' gradients are stored
 // pipe_states   S, dS'            TMA          the step's first GEMMs are done
-// pipe_values   dO, Y, Z          TMA          its last GEMMs are done
-// pipe_keys     Q, K, P           TMA          the epilogue has written the gradients
+// pipe_values   dO, Y, Z          TMA          its last GEMMs, or the epilogue, are done
+// pipe_keys     Q, K, P           TMA          the item's GEMMs and l2norm have read them
 // pipe_sums     GateSums          consumers    the gates' gradients are stored
 #pragma once
 
@@ -35,7 +37,7 @@ struct GradientParams {
   MutableFloatTensor d_g, d_beta;
   MutableStrided d_v;
   ChunkStates states, d_states;  ///< padded to whole tiles
-  unsigned* next_work_item;      ///< zero at the launch
+  unsigned* next_claim;          ///< zero at the launch
   int key_heads;
   int heads_per_key;
   int value_dim;
@@ -52,7 +54,9 @@ struct GradientParams {
 struct GradientStep {
   Gates gates;
   Span tokens;  ///< empty after the last work item
-  int chunk;    ///< its number among all
+  int state;    ///< the number of S; negative if the step before has left it in shared memory
+  int d_state;
+  bool carries_state;  ///< to the next step
   int key_head;
   int head;
   int column;
@@ -70,17 +74,23 @@ struct GradientStorage {
   static constexpr int kKeys = Keys;
   static constexpr int kColumns = Columns;
   static constexpr int kSteps = 4;
+  static constexpr int kValueStages = 2;
 
   Tile<T, kChunk, Keys> keys[kRoles];
-  Tile<T, kChunk, Columns> values[2][kRoles];
+  union {
+    Tile<T, kChunk, Columns> values;
+    ScoreTile weights;  ///< F or H
+    Tile<T, kChunk, Keys> gradient;
+  } tiles[kValueStages][kRoles];
   CoreTile<T, Columns, Keys> state, d_state;
   GradientStep steps[kSteps];
+  TileOrigin gradient_origins[kValueStages];
   GateSums sums[2];
   float key_gains[kChunk];  ///< beta times the key's reciprocal norm
 
   Pipeline<kSteps> pipe_steps;
   Pipeline<1> pipe_states;
-  Pipeline<2> pipe_values;
+  Pipeline<kValueStages> pipe_values;
   Pipeline<1> pipe_keys;
   Pipeline<2> pipe_sums;
   /// A phase for each step. Racecheck cannot follow named barriers here.
@@ -94,10 +104,7 @@ struct GradientStorage {
   __device__ bool has_step(unsigned n) {
     return __shfl_sync(kAllLanes, wait_for_step(n).tokens.length, 0) > 0;
   }
-  /// F or H, in the first panel of dO or Z.
-  __device__ ScoreTile& weights(unsigned n, int role) {
-    return reinterpret_cast<ScoreTile&>(values[pipe_values.stage(n)][role]);
-  }
+  __device__ auto& tiles_of(unsigned n) { return tiles[pipe_values.stage(n)]; }
 };
 
 // The producer warpgroup.
@@ -105,71 +112,102 @@ struct GradientStorage {
 /// A whole warp's work.
 template <class Shared>
 __device__ void schedule_steps(const GradientParams& params, Shared& shared) {
-  const Groups& chunks = params.states.chunks;
+  const Groups& groups = params.states.chunks;
+  const Groups& chunks = params.d_states.chunks;
+  const int log_period = params.states.log_period;
   const unsigned slices = params.item_steps / params.heads_per_key;
 #pragma unroll 1
   for (unsigned n = 0;;) {
-    const unsigned item =
-        __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(params.next_work_item, 1) : 0, 0);
-    const int chunk = static_cast<int>(item / params.key_heads);
-    const int key_head = static_cast<int>(item % params.key_heads);
-    if (chunk >= chunks.numbers()) {
+    const unsigned claim =
+        __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(params.next_claim, 1) : 0, 0);
+    const int number = static_cast<int>(claim / params.key_heads);
+    const int key_head = static_cast<int>(claim % params.key_heads);
+    if (number >= groups.numbers()) {
       shared.pipe_steps.producer_acquire(n);
       shared.steps[shared.pipe_steps.stage(n)].tokens.length = 0;
       shared.pipe_steps.producer_commit(n);
       return;
     }
-    const Span tokens = tokens_of(chunks, chunk);
+    const Group group = groups[number];
+    // A claim has several chunks of one step, or one chunk of several.
+    const unsigned steps = params.item_steps << log_period;
 #pragma unroll 1
-    for (unsigned i = 0; i < params.item_steps && tokens.length > 0; ++i, ++n) {
-      const int head = key_head * params.heads_per_key + static_cast<int>(i / slices);
-      LaneGates gates;
-      gates.load<BFloat16>(params.g, params.beta, tokens, head);
+    for (unsigned i = 0; i < steps; ++i, ++n) {
+      const unsigned carried = log_period > 0 ? i : 0;
+      const Group chunk{group.sequence, (group.index << log_period) + static_cast<int>(carried)};
+      const Span tokens = tokens_of(chunks.sequences, chunk);
+      if (tokens.length <= 0) {
+        break;
+      }
+      const int head = key_head * params.heads_per_key + static_cast<int>((i - carried) / slices);
       shared.pipe_steps.producer_acquire(n);
       GradientStep& step = shared.steps[shared.pipe_steps.stage(n)];
-      gates.store(step.gates, params.before_decay);
       if (lane_index() == 0) {
         step.tokens = tokens;
-        step.chunk = chunk;
+        step.state = carried == 0 ? number : -1;
+        step.d_state = chunks.first_number(chunk.sequence) + chunk.index * chunks.number_step();
+        step.carries_state =
+            log_period > 0 && i + 1 < steps &&
+            tokens_of(chunks.sequences, {chunk.sequence, chunk.index + 1}).length > 0;
         step.key_head = key_head;
         step.head = head;
         step.column = static_cast<int>(i % slices) * Shared::kColumns;
       }
+      LaneGates gates;
+      gates.load<BFloat16>(params.g, params.beta, tokens, head);
+      gates.store(step.gates, params.before_decay);
       shared.pipe_steps.producer_commit(n);
     }
   }
 }
 
+/// Waits for the stage of step `n`, and stores the gradients that an epilogue has left in it.
 template <class Shared>
-__device__ void load_steps(const GradientParams& params, Shared& shared) {
+__device__ void drain_values(const GradientParams& params, Shared& shared, unsigned n) {
+  shared.pipe_values.producer_acquire(n);
+  if (n >= Shared::kValueStages && (n + 1 - Shared::kValueStages) % params.item_steps == 0) {
 #pragma unroll 1
-  for (unsigned n = 0;; ++n) {
-    const GradientStep& step = shared.wait_for_step(n);
-    if (step.tokens.length == 0) {
-      return;
+    for (int role = 0; role < params.key_tiles(); ++role) {
+      tma_start_store(shared.tiles_of(n)[role].gradient, params.d_keys[role],
+                      shared.gradient_origins[shared.pipe_values.stage(n)]);
     }
-    auto& values = shared.values[shared.pipe_values.stage(n)];
-    shared.pipe_values.producer_acquire(n);
-    arrive_and_expect_tx(shared.pipe_values.full(n), sizeof(values));
-    for (int role = 0; role < kRoles; ++role) {
-      tma_load(values[role], params.values[role], step.origin(params, false),
-               shared.pipe_values.full(n));
-    }
-    // The keys have a single stage, so they wait in L2 while the last item's gradients are stored.
-    for (int role = 0; role < params.key_tiles() && n % params.item_steps == 0; ++role) {
-      tma_prefetch(shared.keys[role], params.keys[role], step.origin(params, true));
-    }
-    const std::int64_t offset = params.states.offset(step.chunk, step.head, step.column);
-    shared.pipe_states.producer_acquire(n);
-    MBarrier& full = shared.pipe_states.full(n);
-    arrive_and_expect_tx(full, sizeof(shared.state) + sizeof(shared.d_state));
-    bulk_load(shared.state, params.states.matrices + offset, full);
-    bulk_load(shared.d_state, params.d_states.matrices + offset, full);
+    bulk_store_wait();
   }
 }
 
 template <class Shared>
-__device__ void load_keys_and_store_gradients(const GradientParams& params, Shared& shared) {
+__device__ void load_steps_and_store_gradients(const GradientParams& params, Shared& shared) {
+#pragma unroll 1
+  for (unsigned n = 0;; ++n) {
+    drain_values(params, shared, n);
+    const GradientStep& step = shared.wait_for_step(n);
+    if (step.tokens.length == 0) {
+      drain_values(params, shared, n + 1);
+      return;
+    }
+    shared.gradient_origins[shared.pipe_values.stage(n)] = step.origin(params, true);
+    auto& tiles = shared.tiles_of(n);
+    arrive_and_expect_tx(shared.pipe_values.full(n), kRoles * sizeof(tiles[0].values));
+    for (int role = 0; role < kRoles; ++role) {
+      tma_load(tiles[role].values, params.values[role], step.origin(params, false),
+               shared.pipe_values.full(n));
+    }
+    MBarrier& full = shared.pipe_states.full(n);
+    const auto load = [&](auto& tile, const ChunkStates& all, int number) {
+      bulk_load(tile, all.matrices + all.offset(number, step.head, step.column), full);
+    };
+    shared.pipe_states.producer_acquire(n);
+    arrive_and_expect_tx(full, (step.state < 0 ? 1 : 2) * sizeof(shared.state));
+    if (step.state >= 0) {
+      load(shared.state, params.states, step.state);
+    }
+    load(shared.d_state, params.d_states, step.d_state);
+  }
+}
+
+/// A prefetch to L2, a step ahead, would lose half of the keys again before they are loaded.
+template <class Shared>
+__device__ void load_keys(const GradientParams& params, Shared& shared) {
 #pragma unroll 1
   for (unsigned item = 0;; ++item) {
     const GradientStep& step = shared.wait_for_step(item * params.item_steps);
@@ -183,10 +221,6 @@ __device__ void load_keys_and_store_gradients(const GradientParams& params, Shar
       tma_load(shared.keys[role], params.keys[role], origin, full);
     }
     shared.pipe_keys.producer_acquire(item + 1);
-    for (int role = 0; role < params.key_tiles(); ++role) {
-      tma_start_store(shared.keys[role], params.d_keys[role], origin);
-    }
-    bulk_store_wait();
   }
 }
 
@@ -238,8 +272,11 @@ class GradientConsumer {
 #pragma unroll 1
       for (int i = 0; i < params_.item_steps; ++i, ++n) {
         run_step(sum, item, n, i == 0);
+        if (i + 1 < params_.item_steps) {
+          shared_.pipe_values.consumer_release(n);
+        }
       }
-      epilogue(sum, item);
+      epilogue(sum, item, n - 1);
     }
   }
 
@@ -252,7 +289,8 @@ class GradientConsumer {
   [[nodiscard]] __device__ NamedBarrier values_read() const {
     return {2 + role_, kWarpgroupThreads};
   }
-  __device__ static UnalignedNamedBarrier keys_read() { return {1, kGradientThreads}; }
+  /// All GEMMs have read the stage that the gradients overwrite.
+  __device__ static UnalignedNamedBarrier stage_read() { return {1, kGradientThreads}; }
 
   __device__ const auto& keys_of(int role) const {
     return shared_.keys[role == kDp && !params_.has_p ? kDk : role];
@@ -271,13 +309,15 @@ class GradientConsumer {
 
   __device__ __forceinline__ void run_step(Gradient& sum, unsigned item, unsigned n,
                                            bool is_first) {
-    const Gates& gates = shared_.wait_for_step(n).gates;
-    const auto& values = shared_.values[shared_.pipe_values.stage(n)];
+    const GradientStep& step = shared_.wait_for_step(n);
+    const Gates& gates = step.gates;
+    auto& tiles = shared_.tiles_of(n);
     GateSums& sums = shared_.sums[shared_.pipe_sums.stage(n)];
     shared_.pipe_values.consumer_wait(n);
     shared_.pipe_states.consumer_wait(n);
     Gradient term;
-    gemm_ab<Acc::kZeroInit>(Sm90{}, term, values[role_], IsDk ? shared_.d_state : shared_.state);
+    gemm_ab<Acc::kZeroInit>(Sm90{}, term, tiles[role_].values,
+                            IsDk ? shared_.d_state : shared_.state);
     shared_.pipe_sums.producer_acquire(n);
     if constexpr (IsDk) {
       sums.states[first_row_ / kFrag] =
@@ -304,9 +344,12 @@ class GradientConsumer {
       sums.store_rows(kDk, first_row_,
                       add_scaled(sum, term, write_factors(gates, gains, first_row_)));
       shared_.pipe_sums.producer_commit(n);
+      if (__shfl_sync(kAllLanes, step.carries_state, 0)) {
+        carry_state(n, gates, tiles[kDk].values);
+      }
       shared_.weights_stored.wait(n % 2);
-      gemm_atb<Acc::kAdd>(Sm90{}, sum, shared_.weights(n, kDq), shared_.keys[kDq]);
-      gemm_atb<Acc::kAdd>(Sm90{}, sum, shared_.weights(n, kDp), keys_of(kDp));
+      gemm_atb<Acc::kAdd>(Sm90{}, sum, tiles[kDq].weights, shared_.keys[kDq]);
+      gemm_atb<Acc::kAdd>(Sm90{}, sum, tiles[kDp].weights, keys_of(kDp));
     } else {
       const ScoreRows<T> rows(gates, first_row_, role_ == kDp, params_.scale, norms);
       const RowValues dots = add_scaled(sum, term, rows.state_factors());
@@ -316,7 +359,7 @@ class GradientConsumer {
       shared_.key_gains_stored.wait(n % 2);
       Accumulator scores[kChunkFrags];
       Accumulator products[kChunkFrags];
-      gemm_abt<Acc::kZeroInit>(Sm90{}, scores, values[role_], values[kDk]);
+      gemm_abt<Acc::kZeroInit>(Sm90{}, scores, tiles[role_].values, tiles[kDk].values);
       gemm_abt<Acc::kZeroInit>(Sm90{}, products, keys_of(role_), shared_.keys[kDk]);
       gemm_wait<0>(Sm90{}, scores, products);
       values_read().arrive_and_wait();
@@ -326,32 +369,73 @@ class GradientConsumer {
       shared_.pipe_sums.producer_commit(n);
 #pragma unroll
       for (int j = 0; j < kChunkFrags; ++j) {
-        store_fragment(shared_.weights(n, role_), first_row_, kFrag * j, weights[j]);
+        store_fragment(tiles[role_].weights, first_row_, kFrag * j, weights[j]);
       }
       fence_proxy_async(Sm90{});
       shared_.weights_stored.arrive();
       gemm_ab<Acc::kAdd>(Sm90{}, sum, weights, shared_.keys[kDk]);
     }
     gemm_wait<0>(Sm90{}, sum);
-    shared_.pipe_values.consumer_release(n);
   }
 
-  __device__ __forceinline__ void epilogue(Gradient& sum, unsigned item) {
+  /// S' = d_last S + K^T diag(w) B Y, transposed and in place. The barrier of the epilogue lies
+  /// between it and the next step.
+  template <class Values>
+  __device__ __forceinline__ void carry_state(unsigned n, const Gates& gates, const Values& y) {
+    constexpr int kPartFrags = 4;
+    const float total = gates.log_decay[kChunk - 1];
+    const float decay = fast_exp2(total);
+    shared_.key_gains_stored.wait(n % 2);
+    shared_.pipe_states.producer_acquire(n + 1);
+#pragma unroll 1
+    for (int top = first_row_; top < Shared::kColumns; top += kWarpgroupRows) {
+      Fragment written[kChunkFrags];
+#pragma unroll
+      for (int j = 0; j < kChunkFrags; ++j) {
+        const auto logs = ColumnValues::load(gates.log_decay + kFrag * j);
+        const auto gains = ColumnValues::load(shared_.key_gains + kFrag * j);
+        written[j] =
+            round_to<T>(widen<T>(load_transposed(y, kFrag * j, top)) *
+                        generate([&](int e) { return gains[e] * fast_exp2(total - logs[e]); }));
+      }
+      // In parts, for lack of registers.
+#pragma unroll 1
+      for (int key = 0; key < Shared::kKeys; key += kPartFrags * kFrag) {
+        Accumulator state[kPartFrags];
+#pragma unroll
+        for (int i = 0; i < kPartFrags; ++i) {
+          state[i] = widen<T>(load_fragment(shared_.state, top, key + kFrag * i)) * decay;
+        }
+        gemm_ab<Acc::kAdd>(Sm90{}, state, written, shared_.keys[kDk], 0, key);
+        gemm_wait<0>(Sm90{}, state);
+#pragma unroll
+        for (int i = 0; i < kPartFrags; ++i) {
+          store_fragment(shared_.state, top, key + kFrag * i, round_to<T>(state[i]));
+        }
+      }
+    }
+    fence_proxy_async(Sm90{});
+  }
+
+  /// `n` is the item's last step.
+  __device__ __forceinline__ void epilogue(Gradient& sum, unsigned item, unsigned n) {
     if (params_.l2norm) {
       l2norm_backward(sum, keys_of(role_), first_row_, squares_, true);
     }
-    const auto store = [&] {
+    fence_proxy_async(Sm90{});
+    shared_.pipe_keys.consumer_release(item);
+    const auto store = [&](auto& tile) {
 #pragma unroll
       for (int i = 0; i < kKeyFrags; ++i) {
-        store_fragment(shared_.keys[role_], first_row_, kFrag * i, round_to<T>(sum[i]));
+        store_fragment(tile, first_row_, kFrag * i, round_to<T>(sum[i]));
       }
     };
-    // Without p, its gradient joins that of k, by way of its own tile.
+    // Without p, its gradient joins that of k, by way of the tile that p would have.
     const bool joins_dk = role_ == kDp && !params_.has_p;
     if (joins_dk) {
-      store();
+      store(shared_.keys[kDp]);
     }
-    keys_read().arrive_and_wait();
+    stage_read().arrive_and_wait();
     if (IsDk && !params_.has_p) {
 #pragma unroll
       for (int i = 0; i < kKeyFrags; ++i) {
@@ -359,10 +443,10 @@ class GradientConsumer {
       }
     }
     if (!joins_dk) {
-      store();
+      store(shared_.tiles_of(n)[role_].gradient);
     }
     fence_proxy_async(Sm90{});
-    shared_.pipe_keys.consumer_release(item);
+    shared_.pipe_values.consumer_release(n);
   }
 
   const GradientParams& params_;
@@ -401,7 +485,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads + kGradientThreads, 1)
     } else if (warp == 1) {
       store_gate_gradients(params, shared);
     } else if (elect_one()) {
-      warp == 2 ? load_steps(params, shared) : load_keys_and_store_gradients(params, shared);
+      warp == 2 ? load_steps_and_store_gradients(params, shared) : load_keys(params, shared);
     }
   } else if (role == kDk) {
     set_max_registers<160, kLaunchRegisters>(Sm90{});
