@@ -71,10 +71,10 @@ __device__ void store_prepared(const ChunkParams& params, SharedStorage<C>& shar
     bulk_store_wait();
     shared.pipe_wy.consumer_release(step);
     if (params.progress != nullptr) {
-      // One step behind, so that the wait is over before it begins.
-      const bool is_last = step + 1 == end;
-      is_last ? bulk_store_wait_until_written<0>() : bulk_store_wait_until_written<1>();
-      Counter(params.progress[blockIdx.x].stored).store(step + is_last, cuda::memory_order_release);
+      // A head's only prepare block has half the time for a step, and so announces it one later.
+      const bool waits = params.slices > 1 || step + 1 == end;
+      waits ? bulk_store_wait_until_written<0>() : bulk_store_wait_until_written<1>();
+      Counter(params.progress[blockIdx.x].stored).store(step + waits, cuda::memory_order_release);
     }
   }
 }
