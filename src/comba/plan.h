@@ -290,17 +290,6 @@ constexpr int prepare_slices(std::int64_t segment_heads, std::int64_t segment_ch
   return static_cast<int>(best);
 }
 
-/// Hopper's gradient kernel can carry a state from chunk to chunk, so that the recompute pass
-/// stores only that of one chunk in 2^log_state_period. It holds a single state of up to 128
-/// columns. That is rounded after each chunk, which limits the period, and its work items are that
-/// much longer.
-constexpr int log_state_period(const Problem& problem, std::int64_t heads_per_key) {
-  constexpr std::int64_t kLeastChunksPerMultiprocessor = 12;
-  const bool has_enough_chunks =
-      problem.heads * problem.chunks >= kLeastChunksPerMultiprocessor * problem.multiprocessors;
-  return heads_per_key == 1 && problem.value_dim <= 128 && has_enough_chunks ? 2 : 0;
-}
-
 /// The key heads that the backward pass takes at a time, so that it holds only their states. They
 /// are as few as keep the waves of the recurrences' blocks from growing, and give the gradient
 /// kernel enough chunks to hide its ramp.

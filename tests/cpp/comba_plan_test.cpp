@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comba/chunk/segments.h"
+#include "comba/chunk/state_carry.h"
 #include "comba/plan.h"
 
 namespace longwave::comba {
@@ -263,11 +264,40 @@ TEST(CombaPlan, TheBackwardPassTakesLargeCallsInEqualSlabs) {
   }
 }
 
-TEST(CombaPlan, TheGradientKernelCarriesAStateOnlyThroughChunksOfOneStep) {
-  EXPECT_EQ(log_state_period({32, 128, 128, 128, 132}, 1), 2);
-  EXPECT_EQ(log_state_period({32, 128, 128, 128, 132}, 2), 0);
-  EXPECT_EQ(log_state_period({32, 128, 128, 136, 132}, 1), 0);
-  EXPECT_EQ(log_state_period({4, 32, 128, 128, 132}, 1), 0);  // it would leave SMs idle
+TEST(CombaStateCarry, EachStateHasItsOwnPlaceOrFollowsItsPredecessor) {
+  constexpr int kKeyHeads = 3;
+  for (int heads = 1; heads <= StateCarry::kMostHeadsPerKey; ++heads) {
+    for (int log = 0; log <= StateCarry::kMostLogChunks; ++log) {
+      const StateCarry carry{heads, log};
+      int next_place = 0;
+      for (int item = 0; item < kKeyHeads * carry.chunks(); ++item) {
+        const int chunk = item % carry.chunks();
+        unsigned seen = 0;
+        for (int turn = 0; turn < heads; ++turn) {
+          const int head = carry.head_at(chunk, turn);
+          const bool follows =
+              chunk > 0 && turn == 0 && head == carry.head_at(chunk - 1, heads - 1);
+          ASSERT_EQ(carry.place(chunk, item / carry.chunks() * heads + head),
+                    follows ? -1 : next_place++);
+          seen |= 1U << head;
+        }
+        ASSERT_EQ(seen, (1U << heads) - 1);
+      }
+      EXPECT_EQ(next_place, kKeyHeads * carry.stored());
+    }
+  }
+}
+
+TEST(CombaStateCarry, GroupsAreAsLongAsKeepsTheGpuFull) {
+  const auto chunks = [](int heads, int length, int value_dim, int heads_per_key) {
+    return choose_state_carry({heads, length, 128, value_dim, 132}, heads_per_key).chunks();
+  };
+  EXPECT_EQ(chunks(32, 128, 128, 1), 4);
+  EXPECT_EQ(chunks(32, 128, 128, 2), 4);
+  EXPECT_EQ(chunks(4, 64, 128, 1), 2);
+  EXPECT_EQ(chunks(4, 32, 128, 1), 1);
+  EXPECT_EQ(chunks(32, 128, 136, 1), 1);  // a state of two slices does not fit
+  EXPECT_EQ(chunks(128, 128, 128, 8), 1);
 }
 
 TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {

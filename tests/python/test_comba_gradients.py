@@ -533,14 +533,27 @@ def test_odd_and_even_numbers_of_chunks_and_of_blocks_a_head(length, sizes):
 
 @pytest.mark.gpu
 @every_p
-@pytest.mark.parametrize("sizes", [(128, 128), (128, 40), (33, 100), (64, 64)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "values_per_key"),
+    [((128, 128), 1), ((128, 128), 2), ((128, 40), 3), ((33, 100), 4), ((64, 64), 1)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("length", "heads", "bounds"),
-    [(530, 180, None), (1000, 100, [0, 1, 257, 257, 450, 990]), (13_000, 8, [0, 700, 12_990])],
-    ids=["dense", "packed", "split"],
+    [
+        (490, 66, None),
+        (390, 33, None),
+        (1000, 33, [0, 1, 257, 257, 450, 990]),
+        (16_800, 2, [0, 700, 16_790]),
+    ],
+    ids=["fours", "twos", "packed", "split"],
 )
-def test_ungrouped_heads_carry_their_state_between_stored_ones(length, heads, bounds, sizes, has_p):
-    args = inputs.comba(1, length, heads, *sizes, memory=300, device="cuda")
+def test_states_are_carried_through_groups_of_chunks(
+    length, heads, bounds, sizes, values_per_key, has_p
+):
+    """Each size has 132 groups, one for each multiprocessor of an H100."""
+    made = {"values_per_key": values_per_key, "memory": 300, "device": "cuda"}
+    args = inputs.comba(1, length, heads, *sizes, **made)
     args.beta.mul_(0.1)
     options = packed(args, bounds) if bounds else {"read": "before_decay"}
     check(args if has_p else args._replace(p=None), l2norm=not has_p, **options)
@@ -548,7 +561,7 @@ def test_ungrouped_heads_carry_their_state_between_stored_ones(length, heads, bo
 
 @pytest.mark.gpu
 def test_a_carried_state_that_changes_by_less_than_it_is_rounded():
-    args = inputs.comba(1, 1024, 100, 64, 64, memory=35_000, device="cuda")
+    args = inputs.comba(1, 1024, 33, 64, 64, memory=35_000, device="cuda")
     args.beta.mul_(1e-4)
     check(args)
 

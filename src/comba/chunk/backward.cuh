@@ -15,10 +15,11 @@
 namespace longwave::comba {
 
 inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, std::int64_t keys,
-                                         std::int64_t columns, int log_period, GpuCall& call) {
-  ChunkStates states{.chunks = {Sequences(args.v, args.cu_seqlens), kChunk << log_period},
-                     .log_period = log_period,
-                     .heads = static_cast<int>(args.v.shape[2]),
+                                         std::int64_t columns, const StateCarry& carry,
+                                         GpuCall& call) {
+  ChunkStates states{.carry = carry,
+                     .chunks = {Sequences(args.v, args.cu_seqlens), kChunk * carry.chunks()},
+                     .places = static_cast<int>(args.k.shape[2]) * carry.stored(),
                      .column_groups = static_cast<int>(ceil_div(columns, 8)),
                      .key_groups = static_cast<int>(ceil_div(keys, 8))};
   states.matrices =
@@ -175,10 +176,11 @@ void launch_backward(const CombaBackwardArgs& all, GpuCall& call) {
         kHopper ? round_up<std::int64_t>(all.v.shape[3], 64) : all.v.shape[3];
     Problem problem = problem_of<Kernels>(first, KeyDim, call);
     problem.is_backward = true;
-    const int log_period = kHopper ? log_state_period(problem, all.v.shape[2] / key_heads) : 0;
+    const StateCarry none{static_cast<int>(all.v.shape[2] / key_heads)};
+    const StateCarry carry = kHopper ? choose_state_carry(problem, none.heads_per_key) : none;
     const Recurrences stored{call.allocate_like(first.v),
-                             allocate_chunk_states(first, keys, columns, log_period, call),
-                             allocate_chunk_states(first, keys, columns, 0, call)};
+                             allocate_chunk_states(first, keys, columns, carry, call),
+                             allocate_chunk_states(first, keys, columns, none, call)};
     const Plan plan = make_plan(problem, false);
     for (std::int64_t head = 0; head < key_heads; head += step) {
       const CombaBackwardArgs args = slab_of(all, head, step);

@@ -7,7 +7,7 @@
 //                 dS = d_last dS' + Q^T diag(scale d) dO - P^T diag(d) B Z
 //
 // Neither needs the other, so they run side by side. Each stores its state at every chunk,
-// or the recompute pass at every fourth where the gradient kernel carries it on.
+// but for those that the gradient kernel carries (state_carry.h).
 // Where sequences are split (segments.h), both are launched twice: for the summaries, of which only
 // the recompute pass finds the transition matrices, and after the scans for the other segments.
 // With `wide_summaries`, the forward pass's summary kernel does that for the recompute pass.

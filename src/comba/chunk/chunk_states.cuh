@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "comba/chunk/segments.h"
+#include "comba/chunk/state_carry.h"
 #include "common/groups.h"
 #include "common/strided.h"
 #include "device/cp_async.cuh"
@@ -19,15 +20,15 @@ struct ChunkStates {
     Pair pairs[kWarpThreads];
   };
 
-  CoreMatrix* matrices;  ///< (chunks, heads, column_groups, key_groups)
-  Groups chunks;         ///< a state is kept for the first chunk of each
-  int log_period;        ///< these groups have 2^log_period chunks
-  int heads;
+  CoreMatrix* matrices;  ///< (groups of chunks, places, column_groups, key_groups)
+  StateCarry carry;
+  Groups chunks;  ///< in the groups of `carry`
+  int places;     ///< of a group. Where no state is carried, a head's place is its index.
   int column_groups;
   int key_groups;  ///< on Hopper, of the padded keys
 
-  [[nodiscard]] constexpr std::int64_t offset(std::int64_t chunk, int head, int column) const {
-    return ((chunk * heads + head) * column_groups + column / 8) * key_groups;
+  [[nodiscard]] constexpr std::int64_t offset(std::int64_t group, int place, int column) const {
+    return ((group * places + place) * column_groups + column / 8) * key_groups;
   }
 
   [[nodiscard]] constexpr int first_number(const Segment& segment) const {

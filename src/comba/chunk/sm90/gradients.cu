@@ -14,7 +14,7 @@ __global__ void reset_counter(unsigned* counter) {
 
 template <int Keys, int Columns>
 void launch_as(GradientParams params, GpuCall& call) {
-  params.item_steps = params.heads_per_key * ceil_div(params.value_dim, Columns);
+  params.item_steps = params.states.carry.heads_per_key * ceil_div(params.value_dim, Columns);
   const std::int64_t claims = std::int64_t{params.states.chunks.numbers()} * params.key_heads;
   call.launch(reset_counter, {.grid = 1, .threads = 1, .pdl = true}, params.next_claim);
   call.launch(chunk_gradients<Keys, Columns>,
@@ -44,7 +44,6 @@ void launch_gradients(const CombaBackwardArgs& args, const Recurrences& stored, 
                               .d_states = stored.d_states,
                               .next_claim = call.allocate<unsigned>(1),
                               .key_heads = static_cast<int>(args.k.shape[2]),
-                              .heads_per_key = static_cast<int>(args.v.shape[2] / args.k.shape[2]),
                               .value_dim = static_cast<int>(args.v.shape[3]),
                               .item_steps = 0,
                               .scale = args.scale.value(),

@@ -3,8 +3,8 @@
 //
 // It is bound by memory. Persistent blocks claim work items, each a chunk of one key head. A step
 // takes 64 or 128 value columns of one of that head's value heads, and the steps of an item add up
-// dQ, dK and dP in registers, so no partial result is stored. Where only some chunks have a stored
-// S, a block claims the chunks up to the next one together, and carries S through them.
+// dQ, dK and dP in registers, so no partial result is stored. A block claims a group of
+// consecutive chunks at once, and carries S from one to the next (../state_carry.h).
 //
 // Roles      producer   One warpgroup: a tile scheduler that also sums the gates, a warp for the
 //                       TMA loads of each step and the stores of dQ, dK and dP, one that loads Q, K
@@ -39,7 +39,6 @@ struct GradientParams {
   ChunkStates states, d_states;  ///< padded to whole tiles
   unsigned* next_claim;          ///< zero at the launch
   int key_heads;
-  int heads_per_key;
   int value_dim;
   int item_steps;
   float scale;
@@ -53,9 +52,10 @@ struct GradientParams {
 
 struct GradientStep {
   Gates gates;
-  Span tokens;  ///< empty after the last work item
-  int state;    ///< the number of S; negative if the step before has left it in shared memory
-  int d_state;
+  Span tokens;         ///< empty after the last work item
+  int chunk;           ///< its number among all
+  int group;           ///< the same, of its group
+  int place;           ///< of S; negative if the step before has left it in shared memory
   bool carries_state;  ///< to the next step
   int key_head;
   int head;
@@ -109,54 +109,59 @@ struct GradientStorage {
 
 // The producer warpgroup.
 
-/// A whole warp's work.
+/// Publishes the steps of a work item, from step `n` on. A whole warp's work, like the next.
+template <class Shared>
+__device__ void schedule_item(const GradientParams& params, Shared& shared, unsigned n, int group,
+                              const Group& chunk, int key_head, bool has_successor) {
+  const StateCarry& carry = params.states.carry;
+  const Groups& chunks = params.d_states.chunks;
+  const int index = chunk.index & (carry.chunks() - 1);
+  const int slices = params.item_steps / carry.heads_per_key;
+#pragma unroll 1
+  for (int i = 0; i < params.item_steps; ++i, ++n) {
+    shared.pipe_steps.producer_acquire(n);
+    GradientStep& step = shared.steps[shared.pipe_steps.stage(n)];
+    const Span tokens = tokens_of(chunks.sequences, chunk);
+    const int head = key_head * carry.heads_per_key + carry.head_at(index, i / slices);
+    if (lane_index() == 0) {
+      step.tokens = tokens;
+      step.key_head = key_head;
+      step.head = head;
+      step.column = i % slices * Shared::kColumns;
+      step.chunk = chunks.first_number(chunk.sequence) + chunk.index * chunks.number_step();
+      step.group = group;
+      step.place = carry.place(index, head);
+      step.carries_state = i + 1 == params.item_steps && has_successor;
+    }
+    LaneGates gates;
+    gates.load<BFloat16>(params.g, params.beta, tokens, head);
+    gates.store(step.gates, params.before_decay);
+    shared.pipe_steps.producer_commit(n);
+  }
+}
+
 template <class Shared>
 __device__ void schedule_steps(const GradientParams& params, Shared& shared) {
   const Groups& groups = params.states.chunks;
-  const Groups& chunks = params.d_states.chunks;
-  const int log_period = params.states.log_period;
-  const unsigned slices = params.item_steps / params.heads_per_key;
 #pragma unroll 1
   for (unsigned n = 0;;) {
     const unsigned claim =
         __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(params.next_claim, 1) : 0, 0);
-    const int number = static_cast<int>(claim / params.key_heads);
-    const int key_head = static_cast<int>(claim % params.key_heads);
-    if (number >= groups.numbers()) {
+    const int group = static_cast<int>(claim / params.key_heads);
+    if (group >= groups.numbers()) {
       shared.pipe_steps.producer_acquire(n);
       shared.steps[shared.pipe_steps.stage(n)].tokens.length = 0;
       shared.pipe_steps.producer_commit(n);
       return;
     }
-    const Group group = groups[number];
-    // A claim has several chunks of one step, or one chunk of several.
-    const unsigned steps = params.item_steps << log_period;
+    const auto [sequence, index] = groups[group];
+    const int first = index * params.states.carry.chunks();
+    const int end = min(first + params.states.carry.chunks(),
+                        ceil_div(groups.sequences[sequence].length, kChunk));
 #pragma unroll 1
-    for (unsigned i = 0; i < steps; ++i, ++n) {
-      const unsigned carried = log_period > 0 ? i : 0;
-      const Group chunk{group.sequence, (group.index << log_period) + static_cast<int>(carried)};
-      const Span tokens = tokens_of(chunks.sequences, chunk);
-      if (tokens.length <= 0) {
-        break;
-      }
-      const int head = key_head * params.heads_per_key + static_cast<int>((i - carried) / slices);
-      shared.pipe_steps.producer_acquire(n);
-      GradientStep& step = shared.steps[shared.pipe_steps.stage(n)];
-      if (lane_index() == 0) {
-        step.tokens = tokens;
-        step.state = carried == 0 ? number : -1;
-        step.d_state = chunks.first_number(chunk.sequence) + chunk.index * chunks.number_step();
-        step.carries_state =
-            log_period > 0 && i + 1 < steps &&
-            tokens_of(chunks.sequences, {chunk.sequence, chunk.index + 1}).length > 0;
-        step.key_head = key_head;
-        step.head = head;
-        step.column = static_cast<int>(i % slices) * Shared::kColumns;
-      }
-      LaneGates gates;
-      gates.load<BFloat16>(params.g, params.beta, tokens, head);
-      gates.store(step.gates, params.before_decay);
-      shared.pipe_steps.producer_commit(n);
+    for (int chunk = first; chunk < end; ++chunk, n += params.item_steps) {
+      schedule_item(params, shared, n, group, {sequence, chunk},
+                    static_cast<int>(claim % params.key_heads), chunk + 1 < end);
     }
   }
 }
@@ -193,15 +198,15 @@ __device__ void load_steps_and_store_gradients(const GradientParams& params, Sha
                shared.pipe_values.full(n));
     }
     MBarrier& full = shared.pipe_states.full(n);
-    const auto load = [&](auto& tile, const ChunkStates& all, int number) {
-      bulk_load(tile, all.matrices + all.offset(number, step.head, step.column), full);
+    const auto load = [&](auto& tile, const ChunkStates& all, int group, int place) {
+      bulk_load(tile, all.matrices + all.offset(group, place, step.column), full);
     };
     shared.pipe_states.producer_acquire(n);
-    arrive_and_expect_tx(full, (step.state < 0 ? 1 : 2) * sizeof(shared.state));
-    if (step.state >= 0) {
-      load(shared.state, params.states, step.state);
+    arrive_and_expect_tx(full, (step.place < 0 ? 1 : 2) * sizeof(shared.state));
+    if (step.place >= 0) {
+      load(shared.state, params.states, step.group, step.place);
     }
-    load(shared.d_state, params.d_states, step.d_state);
+    load(shared.d_state, params.d_states, step.chunk, step.head);
   }
 }
 
