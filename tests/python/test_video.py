@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from operators import VIDEO, mapped
@@ -121,6 +123,18 @@ def test_logits_far_apart(gains, head_dim, dtype, device):
     check(args)
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("frame_tokens", [60, 256, 350])
+@pytest.mark.parametrize("rise", [9, 14, 38, 45, 115, 130, 1000])
+def test_a_late_key_far_above_the_others_of_some_rows(rise, frame_tokens, head_dim, dtype, device):
+    """The rise is in base 2, and brackets the ranges of P in fp16, bf16 and fp32."""
+    args = inputs.video([3], 1, frame_tokens, 1, head_dim, dtype=dtype, device=device)
+    args.q[..., 0] = args.k_new[..., 0] = args.k_cache[..., 0] = 0
+    args.q[:, 5::37, :, 0] = head_dim**0.5
+    args.k_cache[0, args.frame_table[0, 1], -3, 0, 0] = args.k_new[0, 7, 0, 0] = rise * math.log(2)
+    check(args)
+
+
 def test_logits_all_far_below_zero(dtype, device):
     """A padded key, whose logit is zero, would take all the weight."""
     args = VIDEO.sample(70, dtype=dtype, device=device)
@@ -132,7 +146,6 @@ def test_logits_all_far_below_zero(dtype, device):
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("carrier", ["keys", "bias"])
 def test_logits_that_rise_while_all_scores_are_negative(carrier, head_dim, dtype, device):
-    """Such scores do not order as their bits do."""
     args = inputs.video([6], 1, 256, 1, head_dim, dtype=dtype, device=device)
     levels = torch.tensor([-400.0, -200, -60, -30, -12, -6], device=device)
     args.q[..., 0] = head_dim**0.5

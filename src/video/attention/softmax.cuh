@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cfloat>
-#include <climits>
 
 #include "device/fragment.cuh"
 
@@ -45,21 +44,12 @@ class OnlineSoftmax {
   RowValues sum{0, 0};
 
   /// Turns the scores Q K^T into P, in place. Returns whether the reference rose, in which case the
-  /// caller must scale its output accumulator by `correction`. `IntegerMaxima` pays on Hopper.
-  template <bool IntegerMaxima = false, int Frags>
+  /// caller must scale its output accumulator by `correction`.
+  template <int Frags>
   __device__ bool exponentiate(Accumulator (&scores)[Frags], const KeyTileInfo& tile,
                                const LogitScale& scale, RowValues& correction) {
-    RowValues top;
-    // With the bias and the references within half the headroom, only a positive score can pass it.
-    const bool needs_mask = tile.keys < kFrag * Frags || scale.negative;
-    if (needs_mask || !IntegerMaxima || has_low_reference_ || tile.bias > kHeadroom / 2) {
-      if (needs_mask || IntegerMaxima) {
-        mask(scores, tile.keys, scale.negative);
-      }
-      top = lane_maxima(scores);
-    } else {
-      top = positive_lane_maxima(scores);
-    }
+    mask(scores, tile, scale);
+    const RowValues top = lane_maxima(scores);
     RowValues offset;
     bool too_large = false;
 #pragma unroll
@@ -79,31 +69,87 @@ class OnlineSoftmax {
         // With a huge bias, logit + bias rounds to the bias. The bound keeps P finite then.
         offset.x[row] = fminf(tile.bias - higher, kHeadroom - logit);
       }
-      has_low_reference_ =
-          __any_sync(kAllLanes, fminf(reference.x[0], reference.x[1]) < -kHeadroom / 2);
     }
-#pragma unroll
-    for (Accumulator& frag : scores) {
-      frag =
-          generate([&](int e) { return fast_exp2(fmaf(frag.x[e], scale.magnitude, offset[e])); });
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        sum.x[row_half(e)] += frag.x[e];
-      }
-    }
+    exponentiate_and_add<0, Frags>(scores, scale, offset, sum);
     return raised;
+  }
+
+  // The same without the maxima, in steps: `mask`, `try_exponentiate` on all fragments, `accept`.
+  // The reference stays, and the sums show afterwards whether it could.
+
+  template <int Frags>
+  __device__ static void mask(Accumulator (&scores)[Frags], const KeyTileInfo& tile,
+                              const LogitScale& scale) {
+    if (tile.keys < kFrag * Frags || scale.negative) {
+      if (scale.negative) {
+        longwave::scale(scores, -1.0F);
+      }
+      mask_columns(scores, tile.keys, -kInfinity);
+    }
+  }
+
+  /// Takes the fragments from `First` to `End`. `next_sum` starts as a copy of `sum`.
+  template <int First, int End, int Frags>
+  __device__ void try_exponentiate(Accumulator (&scores)[Frags], float bias,
+                                   const LogitScale& scale, RowValues& next_sum) const {
+    exponentiate_and_add<First, End>(scores, scale, {bias - reference.x[0], bias - reference.x[1]},
+                                     next_sum);
+  }
+
+  /// Whether the whole warp's P is small enough for type `T`. If not, nothing has changed, and
+  /// `try_rescale` is next.
+  template <class T>
+  __device__ bool accept(const RowValues& next_sum) {
+    // In bf16 the limit leaves the accumulator room for values of up to 2^64.
+    constexpr float kLimit = kIsFloat16<T> ? 0x1p15F : 0x1p40F;
+    const bool too_large =
+        __any_sync(kAllLanes, fmaxf(next_sum.x[0] - sum.x[0], next_sum.x[1] - sum.x[1]) > kLimit);
+    sum = too_large ? sum : next_sum;
+    return !too_large;
+  }
+
+  /// Raises the reference to the maxima of a P that was not accepted, and scales P and the sums.
+  /// That fails if P has overflowed, or if the reference is too large to rise by so little. The
+  /// caller must then compute the scores again, for `exponentiate`.
+  template <int Frags>
+  __device__ bool try_rescale(Accumulator (&probs)[Frags], const RowValues& next_sum,
+                              RowValues& correction) {
+    const RowValues top = lane_maxima(probs);
+    RowValues higher;
+    RowValues factors;
+    bool fails = false;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float rise = fast_log2(fmaxf(row_max(top.x[row]), 1));
+      higher.x[row] = reference.x[row] + rise;
+      factors.x[row] = fast_exp2(reference.x[row] - higher.x[row]);
+      fails |= rise > 120 || fabsf(higher.x[row] - reference.x[row] - rise) > 1;
+    }
+    if (__any_sync(kAllLanes, fails)) {
+      return false;
+    }
+    reference = higher;
+    sum = {next_sum.x[0] * factors.x[0], next_sum.x[1] * factors.x[1]};
+    correction = factors;
+    longwave::scale(probs, factors);
+    return true;
   }
 
  private:
   static constexpr float kHeadroom = 8;
-  bool has_low_reference_ = true;  ///< in some row of the warp
 
-  template <int Frags>
-  __device__ static void mask(Accumulator (&scores)[Frags], int keys, bool negate) {
-    if (negate) {
-      longwave::scale(scores, -1.0F);
+  template <int First, int End, int Frags>
+  __device__ static void exponentiate_and_add(Accumulator (&scores)[Frags], const LogitScale& scale,
+                                              const RowValues& offset, RowValues& sums) {
+#pragma unroll
+    for (int i = First; i < End; ++i) {
+      scores[i] = generate(
+          [&](int e) { return fast_exp2(fmaf(scores[i][e], scale.magnitude, offset[e])); });
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        sums.x[row_half(e)] += scores[i][e];
+      }
     }
-    mask_columns(scores, keys, -kInfinity);
   }
 
   template <int Frags>
@@ -114,19 +160,6 @@ class OnlineSoftmax {
       top[i % 4] = fmaxf(top[i % 4], scores[i / 8].x[i % 8]);
     }
     return {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};
-  }
-
-  /// The same where it is positive, and else some score of the row. Positive floats order as their
-  /// bits do, and Hopper takes the maximum of three integers in one instruction.
-  template <int Frags>
-  __device__ static RowValues positive_lane_maxima(const Accumulator (&scores)[Frags]) {
-    int top[4] = {INT_MIN, INT_MIN, INT_MIN, INT_MIN};
-#pragma unroll
-    for (int i = 0; i < 4 * Frags; ++i) {
-      const float* pair = &scores[i / 4].x[i % 4 * 2];
-      top[i % 4] = __vimax3_s32(top[i % 4], __float_as_int(pair[0]), __float_as_int(pair[1]));
-    }
-    return {__int_as_float(max(top[0], top[2])), __int_as_float(max(top[1], top[3]))};
   }
 };
 

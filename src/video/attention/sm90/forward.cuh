@@ -6,7 +6,7 @@
 // Roles      The producer, one thread, runs the scheduler, reads the frame table and issues TMA.
 //            Up to three consumer warpgroups take 64 queries each. They know nothing of frames.
 // Overlap    In the mainloop a consumer issues Q K^T of a tile together with P V of the one before,
-//            and does the online softmax while the latter runs. The consumers ping-pong, so that
+//            and begins the online softmax while the latter runs. The consumers ping-pong, so that
 //            one has the tensor cores while the others are in their softmax.
 // Shared     Q, and two to six stages of K and of V, in at most 227 KB.
 // Barriers   Three pipelines, for Q, K and V: TMA completes a stage, and every consumer thread
@@ -14,6 +14,7 @@
 //            One named barrier per consumer orders the ping-pong.
 #pragma once
 
+#include "device/sm80/gemm.cuh"
 #include "device/sm90/gemm.cuh"
 #include "device/sync.cuh"
 #include "video/attention/epilogue.cuh"
@@ -29,13 +30,17 @@ struct Params {
   Outputs outputs;
 };
 
-template <class Element, int HeadDim, int Keys, int Warpgroups, bool QueriesInRegisters>
+template <class Element, int HeadDim, int Keys, int Warpgroups, bool QueriesInRegisters,
+          int OverlappedFrags = 0>
 struct ForwardTraits {
   using T = Element;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kKeys = Keys;
   static constexpr int kWarpgroups = Warpgroups;
   static constexpr bool kQueriesInRegisters = QueriesInRegisters;
+  /// Of the scores, those exponentiated before the wait for P V. The previous P holds its registers
+  /// until then, so only the others can be rounded as they come. The number is tuned.
+  static constexpr int kOverlappedFrags = OverlappedFrags;
 
   static constexpr int kWarps = kWarpgroups * kWarpgroupWarps;
   static constexpr int kQueries = kWarpgroups * kWarpgroupRows;
@@ -99,6 +104,9 @@ __device__ void skip_key_tiles(SharedStorage<Traits>& shared, const PingPong<Tra
 template <class Traits>
 __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, int warp) {
   using T = typename Traits::T;
+  constexpr int kKeyFrags = Traits::kKeys / kFrag;
+  constexpr int kOverlapped = Traits::kOverlappedFrags;
+  const LogitScale& scale = params.outputs.scale;
   const int group = warp / kWarpgroupWarps;
   const PingPong<Traits> ping_pong(group);
   unsigned iteration = 0;
@@ -123,21 +131,27 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
     }
 
     Accumulator output[Traits::kHeadDim / kFrag] = {};
-    Accumulator scores[Traits::kKeys / kFrag];
-    Fragment probs[Traits::kKeys / kFrag];
+    Accumulator scores[kKeyFrags];
+    Fragment probs[kKeyFrags];
     OnlineSoftmax softmax;
     RowValues correction{};
     KeyTileInfo key_tile;
-    const auto issue_qk = [&](unsigned n) {
-      const unsigned stage = shared.k_pipeline.stage(n);
-      shared.k_pipeline.consumer_wait(n);
-      key_tile = shared.key_info[stage];
-      ping_pong.wait();
+    const auto multiply_qk = [&](auto arch, unsigned n) {
+      const auto& keys = shared.k[shared.k_pipeline.stage(n)];
       if constexpr (Traits::kQueriesInRegisters) {
-        gemm_abt<Acc::kZeroInit>(Sm90{}, scores, q, shared.k[stage]);
+        gemm_abt<Acc::kZeroInit>(arch, scores, q, keys);
       } else {
-        gemm_abt<Acc::kZeroInit>(Sm90{}, scores, shared.q[group], shared.k[stage]);
+        gemm_abt<Acc::kZeroInit>(arch, scores, shared.q[group], keys);
       }
+    };
+    const auto wait_for_keys = [&](unsigned n) {
+      shared.k_pipeline.consumer_wait(n);
+      key_tile = shared.key_info[shared.k_pipeline.stage(n)];
+    };
+    const auto issue_qk = [&](unsigned n) {
+      wait_for_keys(n);
+      ping_pong.wait();
+      multiply_qk(Sm90{}, n);
     };
     const auto issue_pv = [&](unsigned n) {
       shared.v_pipeline.consumer_wait(n);
@@ -149,7 +163,7 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
     ping_pong.signal_next();
     gemm_wait<0>(Sm90{}, scores);
     shared.k_pipeline.consumer_release(iteration);
-    softmax.exponentiate(scores, key_tile, params.outputs.scale, correction);
+    softmax.exponentiate(scores, key_tile, scale, correction);
     round_to<T>(probs, scores);
 
     // Mainloop: Q K^T and the softmax of the next key tile overlap P V of this one.
@@ -159,15 +173,32 @@ __device__ void consumer(const Params& params, SharedStorage<Traits>& shared, in
       issue_pv(iteration);
       ping_pong.signal_next();
       gemm_wait<1>(Sm90{}, scores);
-      shared.k_pipeline.consumer_release(iteration + 1);
-      const bool raised =
-          softmax.exponentiate<true>(scores, key_tile, params.outputs.scale, correction);
+      OnlineSoftmax::mask(scores, key_tile, scale);
+      RowValues sum = softmax.sum;
+      softmax.try_exponentiate<0, kOverlapped>(scores, key_tile.bias, scale, sum);
+      if constexpr (kOverlapped > 0) {
+        // This wait has passed already. It keeps ptxas from hoisting the wait for P V, and the bias
+        // that it loads again keeps the second part of the softmax behind it.
+        wgmma::fence_operand(scores);
+        wait_for_keys(iteration + 1);
+      }
       gemm_wait<0>(Sm90{}, output);
       shared.v_pipeline.consumer_release(iteration);
+      softmax.try_exponentiate<kOverlapped, kKeyFrags>(scores, key_tile.bias, scale, sum);
       round_to<T>(probs, scores);
-      if (raised) {
-        scale(output, correction);
+      wgmma::fence_operand(probs);  // or the conversions would not mix with the exponentials
+      if (!softmax.accept<T>(sum)) [[unlikely]] {
+        correction = {1, 1};
+        if (!softmax.try_rescale(scores, sum, correction)) {
+          // On mma.sync, as the other warps of the warpgroup need not take this branch.
+          multiply_qk(Sm80{}, iteration + 1);
+          fence_proxy_async(Sm90{});
+          softmax.exponentiate(scores, key_tile, scale, correction);
+        }
+        longwave::scale(output, correction);
+        round_to<T>(probs, scores);
       }
+      shared.k_pipeline.consumer_release(iteration + 1);
     }
 
     // The last P V, then the stream-K fixup and the epilogue.

@@ -51,9 +51,9 @@ void launch<Sm90>(const ForwardCall& args, GpuCall& call) {
     } else if constexpr (HeadDim == 256) {
       launch_with<ForwardTraits<T, 256, 80, 2, false>>(args, call);
     } else if (args.clip == nullptr && sm90_forward_keys_d128(args.frame_tokens) == 176) {
-      launch_large_or_small<ForwardTraits<T, 128, 176, 2, false>>(args, call);
+      launch_large_or_small<ForwardTraits<T, 128, 176, 2, false, 6>>(args, call);
     } else {
-      launch_large_or_small<ForwardTraits<T, 128, 128, 2, true>>(args, call);
+      launch_large_or_small<ForwardTraits<T, 128, 128, 2, true, 5>>(args, call);
     }
   });
 }
