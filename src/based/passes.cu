@@ -19,7 +19,7 @@ struct FactorParams {
 template <class T>
 __global__ void __launch_bounds__(WarpPerToken::kThreads)
     query_factors(const __grid_constant__ FactorParams params) {
-  pdl_launch_dependents();
+  pdl_wait_and_launch_dependents();
   if (params.grid.idle()) {
     return;
   }
@@ -52,8 +52,8 @@ Strided launch_query_factors(const BasedBackwardArgs& args, GpuCall& call) {
                             .value_dim = static_cast<int>(args.v.shape[3])};
   if (grid.count > 0) {
     with_float_type(args.v.dtype, [&]<class T>() {
-      call.launch(query_factors<T>, {.grid = grid.blocks(), .threads = WarpPerToken::kThreads},
-                  params);
+      call.launch(query_factors<T>,
+                  {.grid = grid.blocks(), .threads = WarpPerToken::kThreads, .pdl = true}, params);
     });
   }
   return Strided(factors);

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kTokenwiseThreads, 3)
   using T = typename C::T;
   constexpr int kSliceLanes = C::kSlice / 8;
   const Params& params = results.params;
-  pdl_launch_dependents();
+  pdl_wait_and_launch_dependents();
   const TokenBlock block(params);
   const int tokens = params.groups.sequences.tokens;
   const int own = block.token(block.lane());

@@ -226,7 +226,8 @@ void launch_chunk(const BasedBackwardArgs& args, GpuCall& call) {
 
   const unsigned token_blocks = TokenBlock::count(params);
   with_traits<Arch>(args.k, [&]<class C> {
-    call.launch(backward_preprocess<C>, {.grid = token_blocks, .threads = kTokenwiseThreads},
+    call.launch(backward_preprocess<C>,
+                {.grid = token_blocks, .threads = kTokenwiseThreads, .pdl = true},
                 ForwardResults{params, Strided(args.o), strided(args.denominators)});
     launch_passes<C, false>(chunk_backward<C>, params, workspace, call);
     if (params.slices > 1) {

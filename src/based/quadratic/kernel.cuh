@@ -164,7 +164,7 @@ class QuadraticTile {
     if constexpr (What == Kind::kKeys) {
       load_targets(shared().target_values, pass_.target.values, value_dim_);
     }
-    pdl_wait();  // for the Factors
+    pdl_wait_and_launch_dependents();  // for the Factors
     const Factors target[2] = {pass_.target.factors(place(top_ + row_of(0))),
                                pass_.target.factors(place(top_ + row_of(2)))};
     constexpr int kPrefetch = C::kStages - 1;
