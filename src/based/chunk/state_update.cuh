@@ -45,10 +45,10 @@ class StateUpdate {
   };
 
   /// ptxas serialises a loop that leaves the GEMMs of only some of its accumulators in flight.
-  /// Where it allows a loop, d_k and d_v gain more from the smaller code than from unrolling.
-  static constexpr int kUnroll = !kIsSm90<Arch>                        ? (HasSpareRegisters ? 4 : 1)
-                                 : Backwards && C::kFeatureBlocks == 1 ? 2
-                                                                       : kChunk / kFrag;
+  /// Where it allows a loop, the smaller code gains more than unrolling does.
+  static constexpr int kUnroll = !kIsSm90<Arch>           ? (HasSpareRegisters ? 4 : 1)
+                                 : C::kFeatureBlocks == 1 ? 2
+                                                          : kChunk / kFrag;
 
   /// A warp transposes 32 tokens, and a thread sets the factors of one of them.
   [[nodiscard]] __device__ int first_token() const { return kWarpThreads * state_.warp; }
