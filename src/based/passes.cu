@@ -1,6 +1,5 @@
-#include <utility>
-
 #include "based/passes.cuh"
+#include "based/workspace.h"
 #include "device/sync.cuh"
 #include "runtime/gpu_call.h"
 
@@ -38,12 +37,8 @@ __global__ void __launch_bounds__(WarpPerToken::kThreads)
 
 Strided launch_query_factors(const BasedBackwardArgs& args, GpuCall& call) {
   const WarpPerToken grid(args.v);
-  // Dense in T, as passes read them. Strides count Factors, which are as large as int64.
-  auto factors =
-      MutableTensorView::dense(call.allocate<Factors>(grid.count), DType::kInt64, args.v.device,
-                               {args.v.shape[0], grid.heads, grid.tokens});
-  std::swap(factors.shape[1], factors.shape[2]);
-  std::swap(factors.strides[1], factors.strides[2]);
+  // Strides count Factors, which are as large as int64.
+  const MutableTensorView factors = allocate_factors(DType::kInt64, args.v, grid.heads, call);
   const FactorParams params{.grid = grid,
                             .o = Channels(args.o),
                             .d_o = Channels(args.d_o),

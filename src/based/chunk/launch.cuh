@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <optional>
-#include <utility>
 
 #include "based/chunk/elementwise.cuh"
 #include "based/chunk/kernel.cuh"
 #include "based/chunk/partial_states.cuh"
 #include "based/chunk/prefix.cuh"
 #include "based/kernels.h"
+#include "based/workspace.h"
 #include "common/alignment.h"
 #include "runtime/gpu_call.h"
 
@@ -171,16 +171,6 @@ void launch_chunk(const BasedArgs& args, GpuCall& call) {
   });
 }
 
-/// A dense tensor in the workspace.
-inline MutableTensorView allocate_dense(DType dtype, std::initializer_list<std::int64_t> shape,
-                                        int device, GpuCall& call) {
-  std::size_t bytes = element_bytes(dtype);
-  for (const std::int64_t size : shape) {
-    bytes *= size;
-  }
-  return MutableTensorView::dense(call.allocate<std::byte>(bytes), dtype, device, shape);
-}
-
 template <class Arch>
 void launch_chunk(const BasedBackwardArgs& args, GpuCall& call) {
   const std::int64_t workspace = allowed_workspace(args, 2, call);
@@ -191,14 +181,9 @@ void launch_chunk(const BasedBackwardArgs& args, GpuCall& call) {
   params.directions[1].values = Strided(args.d_o);
   params.values_out = MutableStrided(args.d_v);
   params.use_norm = args.denominators.has_value();
-  const auto allocate_factors = [&](int heads) {
-    MutableStrided factors(
-        allocate_dense(DType::kFloat32, {params.batch, heads, sequences.tokens}, device, call));
-    std::swap(factors.strides[1], factors.strides[2]);
-    return factors;
-  };
-  params.weights = allocate_factors(params.heads);
-  params.offsets = allocate_factors(params.head_slices());
+  params.weights = MutableStrided(allocate_factors(DType::kFloat32, args.v, params.heads, call));
+  params.offsets =
+      MutableStrided(allocate_factors(DType::kFloat32, args.v, params.head_slices(), call));
   for (const int i : {0, 1}) {
     params.directions[i].key_gradient = MutableStrided(i == 0 ? args.d_q : args.d_k);
     params.directions[i].partial_key_gradients = MutableStrided(
