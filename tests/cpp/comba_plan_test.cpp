@@ -290,7 +290,7 @@ TEST(CombaStateCarry, EachStateHasItsOwnPlaceOrFollowsItsPredecessor) {
 
 TEST(CombaStateCarry, GroupsAreAsLongAsKeepsTheGpuFull) {
   const auto chunks = [](int heads, int length, int value_dim, int heads_per_key) {
-    return choose_state_carry({heads, length, 128, value_dim, 132}, heads_per_key).chunks();
+    return choose_state_carry({heads, length, 128, value_dim, 132}, heads_per_key, 0).chunks();
   };
   EXPECT_EQ(chunks(32, 128, 128, 1), 4);
   EXPECT_EQ(chunks(32, 128, 128, 2), 4);
@@ -298,6 +298,13 @@ TEST(CombaStateCarry, GroupsAreAsLongAsKeepsTheGpuFull) {
   EXPECT_EQ(chunks(4, 32, 128, 1), 1);
   EXPECT_EQ(chunks(32, 128, 136, 1), 1);  // a state of two slices does not fit
   EXPECT_EQ(chunks(128, 128, 128, 8), 1);
+}
+
+TEST(CombaStateCarry, ManyShortPackedSequencesReserveNoMoreStatesThanWithout) {
+  const Problem problem{32, 256, 128, 128, 132};
+  EXPECT_EQ(choose_state_carry(problem, 4, 8).chunks(), 4);
+  EXPECT_EQ(choose_state_carry(problem, 4, 256).chunks(), 1);
+  EXPECT_EQ(choose_state_carry(problem, 1, 256).chunks(), 4);
 }
 
 TEST(CombaPlan, SegmentsDoNotGrowWithTheLength) {

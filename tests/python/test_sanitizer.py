@@ -73,7 +73,7 @@ def test_comba_packed_with_states_and_then_with_garbage_bounds(shape, dtype):
         ((1, 3300, 1, 40, 35), torch.bfloat16),
         ((1, 1100, 1, 128, 64), torch.bfloat16),
         ((1, 6590, 4, 70, 100), torch.bfloat16),
-        ((1, 490, 66, 24, 16), torch.bfloat16),
+        ((1, 1000, 66, 24, 16), torch.bfloat16),
         ((1, 80, 1, 70, 35), torch.float32),
     ],
     ids=str,

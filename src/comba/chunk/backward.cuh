@@ -18,12 +18,12 @@ inline ChunkStates allocate_chunk_states(const CombaBackwardArgs& args, std::int
                                          std::int64_t columns, const StateCarry& carry,
                                          GpuCall& call) {
   ChunkStates states{.carry = carry,
-                     .chunks = {Sequences(args.v, args.cu_seqlens), kChunk * carry.chunks()},
+                     .groups = {Sequences(args.v, args.cu_seqlens), kChunk * carry.chunks()},
                      .places = static_cast<int>(args.k.shape[2]) * carry.stored(),
                      .column_groups = static_cast<int>(ceil_div(columns, 8)),
                      .key_groups = static_cast<int>(ceil_div(keys, 8))};
   states.matrices =
-      call.allocate<ChunkStates::CoreMatrix>(states.offset(states.chunks.numbers(), 0, 0));
+      call.allocate<ChunkStates::CoreMatrix>(states.offset(states.groups.numbers(), 0, 0));
   return states;
 }
 
@@ -177,7 +177,9 @@ void launch_backward(const CombaBackwardArgs& all, GpuCall& call) {
     Problem problem = problem_of<Kernels>(first, KeyDim, call);
     problem.is_backward = true;
     const StateCarry none{static_cast<int>(all.v.shape[2] / key_heads)};
-    const StateCarry carry = kHopper ? choose_state_carry(problem, none.heads_per_key) : none;
+    const int packed = all.cu_seqlens ? Sequences(all.v, all.cu_seqlens).count : 0;
+    const StateCarry carry =
+        kHopper ? choose_state_carry(problem, none.heads_per_key, packed) : none;
     const Recurrences stored{call.allocate_like(first.v),
                              allocate_chunk_states(first, keys, columns, carry, call),
                              allocate_chunk_states(first, keys, columns, none, call)};

@@ -20,9 +20,9 @@ struct ChunkStates {
     Pair pairs[kWarpThreads];
   };
 
-  CoreMatrix* matrices;  ///< (groups of chunks, places, column_groups, key_groups)
+  CoreMatrix* matrices;  ///< (groups, places, column_groups, key_groups)
   StateCarry carry;
-  Groups chunks;  ///< in the groups of `carry`
+  Groups groups;  ///< of chunks, as `carry` forms them
   int places;     ///< of a group. Where no state is carried, a head's place is its index.
   int column_groups;
   int key_groups;  ///< on Hopper, of the padded keys
@@ -32,7 +32,7 @@ struct ChunkStates {
   }
 
   [[nodiscard]] constexpr int first_number(const Segment& segment) const {
-    return chunks.number_of(segment.sequence, segment.span.first);
+    return groups.number_of(segment.sequence, segment.span.first);
   }
 
   /// Starts to fill `tile` from (column, key) on; what does not exist is zero.

@@ -38,7 +38,7 @@ struct GradientParams {
   bool before_decay;
   bool l2norm;
 
-  [[nodiscard]] constexpr const Groups& chunks() const { return states.chunks; }
+  [[nodiscard]] constexpr const Groups& chunks() const { return states.groups; }
 };
 
 template <class Arch, class T, int Keys>

@@ -40,8 +40,13 @@ struct StateCarry {
   }
 };
 
-/// Longer groups move fewer states, but fill the gradient kernel's last wave less evenly.
-constexpr StateCarry choose_state_carry(const Problem& problem, int heads_per_key) {
+/// Longer groups move fewer states, but fill the gradient kernel's last wave less evenly. And each
+/// of `packed_sequences` reserves a spare group, which must not make the workspace grow.
+constexpr StateCarry choose_state_carry(const Problem& problem, int heads_per_key,
+                                        int packed_sequences) {
+  const auto reserved = [&](const StateCarry& carry) {
+    return (ceil_div(problem.chunks, carry.chunks()) + packed_sequences) * carry.stored();
+  };
   // In tiles of 64 by 128: what that kernel moves, in whole waves, and the states that are stored.
   const auto cost = [&](const StateCarry& carry) {
     const std::int64_t groups =
@@ -51,11 +56,12 @@ constexpr StateCarry choose_state_carry(const Problem& problem, int heads_per_ke
     return waves * problem.multiprocessors * (carry.chunks() * (5 * heads_per_key + 5) + states) +
            groups * states;
   };
-  StateCarry best{heads_per_key};
+  const StateCarry none{heads_per_key};
+  StateCarry best = none;
   const bool can_carry = problem.value_dim <= 128 && heads_per_key <= StateCarry::kMostHeadsPerKey;
   for (int log = 1; can_carry && log <= StateCarry::kMostLogChunks; ++log) {
     const StateCarry carry{heads_per_key, log};
-    best = cost(carry) < cost(best) ? carry : best;
+    best = cost(carry) < cost(best) && reserved(carry) <= reserved(none) ? carry : best;
   }
   return best;
 }

@@ -18,7 +18,7 @@ class ChunkStateWriter<Sm80> {
 
   template <int Frags>
   __device__ void store(const Fragment (&state)[Frags], unsigned chunk, int first_key) const {
-    ChunkStates::CoreMatrix* to = first_ + all_.offset(chunk * all_.chunks.number_step(), 0, 0);
+    ChunkStates::CoreMatrix* to = first_ + all_.offset(chunk * all_.groups.number_step(), 0, 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half, to += all_.key_groups) {
       const int groups = half < halves_ ? all_.key_groups : 0;

@@ -16,20 +16,20 @@ class ChunkStateWriter<Sm90> {
                               bool enabled)
       : first_(all.matrices +
                pinned(all.offset(all.first_number(segment), all.carry.place(0, head), column))),
-        group_stride_(pinned(all.offset(all.chunks.number_step(), 0, 0))),
+        group_stride_(pinned(all.offset(all.groups.number_step(), 0, 0))),
         place_stride_(static_cast<int>(all.offset(0, 1, 0))),
         key_groups_(all.key_groups),
         halves_(enabled ? all.column_groups - column / 8 : 0),
         log_chunks_(all.carry.log_chunks),
-        phase_(pinned((segment.span.first - all.chunks.sequences[segment.sequence].first) %
-                      all.chunks.tokens / kChunk)),
-        places_(pinned(later_places(all.carry, head))) {}
+        phase_(pinned((segment.span.first - all.groups.sequences[segment.sequence].first) %
+                      all.groups.tokens / kChunk)),
+        later_places_(pinned(later_places(all.carry, head))) {}
 
   template <int Frags>
   __device__ void store(const Fragment (&state)[Frags], unsigned chunk, int first_key) const {
     const unsigned group = (phase_ + chunk) >> log_chunks_;
     const unsigned index = phase_ + chunk - (group << log_chunks_);
-    const int place = static_cast<std::uint8_t>(places_ >> 8 * index);
+    const int place = static_cast<std::uint8_t>(later_places_ >> 8 * index);
     const int halves = index == 0 || place > 0 ? halves_ : 0;
     ChunkStates::CoreMatrix* to = first_ + group * group_stride_ + place * place_stride_;
 #pragma unroll
@@ -67,7 +67,7 @@ class ChunkStateWriter<Sm90> {
   int halves_;
   int log_chunks_;
   unsigned phase_;  ///< of the segment's first chunk, in its group
-  std::uint32_t places_;
+  std::uint32_t later_places_;
 };
 
 }  // namespace longwave::comba

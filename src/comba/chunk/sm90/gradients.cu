@@ -15,7 +15,7 @@ __global__ void reset_counter(unsigned* counter) {
 template <int Keys, int Columns>
 void launch_as(GradientParams params, GpuCall& call) {
   params.item_steps = params.states.carry.heads_per_key * ceil_div(params.value_dim, Columns);
-  const std::int64_t claims = std::int64_t{params.states.chunks.numbers()} * params.key_heads;
+  const std::int64_t claims = std::int64_t{params.states.groups.numbers()} * params.key_heads;
   call.launch(reset_counter, {.grid = 1, .threads = 1, .pdl = true}, params.next_claim);
   call.launch(chunk_gradients<Keys, Columns>,
               {.grid = dim3(std::min<std::int64_t>(claims, call.device().multiprocessors)),

@@ -54,7 +54,7 @@ struct GradientStep {
   Gates gates;
   Span tokens;         ///< empty after the last work item
   int chunk;           ///< its number among all
-  int group;           ///< the same, of its group
+  int group;           ///< that of its group
   int place;           ///< of S; negative if the step before has left it in shared memory
   bool carries_state;  ///< to the next step
   int key_head;
@@ -62,7 +62,7 @@ struct GradientStep {
   int column;
 
   [[nodiscard]] __device__ TileOrigin origin(const GradientParams& params, bool of_keys) const {
-    return tile_origin(params.states.chunks.sequences, tokens, of_keys ? key_head : head,
+    return tile_origin(params.states.groups.sequences, tokens, of_keys ? key_head : head,
                        of_keys ? 0 : column);
   }
 };
@@ -114,7 +114,7 @@ template <class Shared>
 __device__ void schedule_item(const GradientParams& params, Shared& shared, unsigned n, int group,
                               const Group& chunk, int key_head, bool has_successor) {
   const StateCarry& carry = params.states.carry;
-  const Groups& chunks = params.d_states.chunks;
+  const Groups& chunks = params.d_states.groups;
   const int index = chunk.index & (carry.chunks() - 1);
   const int slices = params.item_steps / carry.heads_per_key;
 #pragma unroll 1
@@ -142,7 +142,7 @@ __device__ void schedule_item(const GradientParams& params, Shared& shared, unsi
 
 template <class Shared>
 __device__ void schedule_steps(const GradientParams& params, Shared& shared) {
-  const Groups& groups = params.states.chunks;
+  const Groups& groups = params.states.groups;
 #pragma unroll 1
   for (unsigned n = 0;;) {
     const unsigned claim =
@@ -210,7 +210,7 @@ __device__ void load_steps_and_store_gradients(const GradientParams& params, Sha
   }
 }
 
-/// A prefetch to L2, a step ahead, would lose half of the keys again before they are loaded.
+/// The keys have a single stage. They are not prefetched: L2 does not keep them for a whole step.
 template <class Shared>
 __device__ void load_keys(const GradientParams& params, Shared& shared) {
 #pragma unroll 1
@@ -348,10 +348,10 @@ class GradientConsumer {
       shared_.key_gains_stored.arrive();
       sums.store_rows(kDk, first_row_,
                       add_scaled(sum, term, write_factors(gates, gains, first_row_)));
-      shared_.pipe_sums.producer_commit(n);
       if (__shfl_sync(kAllLanes, step.carries_state, 0)) {
         carry_state(n, gates, tiles[kDk].values);
       }
+      shared_.pipe_sums.producer_commit(n);  // after which `step` may be overwritten
       shared_.weights_stored.wait(n % 2);
       gemm_atb<Acc::kAdd>(Sm90{}, sum, tiles[kDq].weights, shared_.keys[kDq]);
       gemm_atb<Acc::kAdd>(Sm90{}, sum, tiles[kDp].weights, keys_of(kDp));
