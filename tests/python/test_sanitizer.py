@@ -351,6 +351,12 @@ def test_the_checksums_of_a_flat_cache():
     step.assert_gradients(o, spoilt=[1])
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_video_with_logits_that_overflow_the_reference(head_dim):
+    args = inputs.video([3], 1, 200, 1, head_dim)
+    check(VIDEO, args._replace(k_new=60 * args.k_new))
+
+
 def test_video_with_bias_lse_a_bad_slot_and_a_bad_count():
     args = inputs.video([2, 2, 2], 1, 130, 1, 128)
     bias = torch.tensor([[-torch.inf, 1.0]] * 3)

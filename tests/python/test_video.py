@@ -107,6 +107,15 @@ def test_frame_bias(bias, head_dim, device):
     check(args, frame_bias=torch.tensor([bias, bias[::-1]], device=device))
 
 
+@pytest.mark.parametrize("bias", [[-2e38, 2e38], [-1e9, -1e9]], ids=str)
+@pytest.mark.parametrize("frame_tokens", [40, 130])
+def test_huge_biases_of_frames_that_end_inside_a_tile(frame_tokens, bias, dtype, device):
+    """In fp32 a logit vanishes beside such a bias, so the frames' values are constant."""
+    args = inputs.video([2], 1, frame_tokens, 1, 64, dtype=dtype, device=device)
+    args.v_cache[:] = args.v_cache[:, :, :1].clone()
+    check(args._replace(q=8 * args.q), frame_bias=torch.tensor([bias], device=device))
+
+
 @pytest.mark.parametrize("bias", [None, [HIDDEN, 1.0, -1.0]], ids=["plain", "biased"])
 @pytest.mark.parametrize("scale", [-0.2, 0.0, 1.0])
 def test_scales(scale, bias, dtype, device):

@@ -35,7 +35,7 @@ __device__ inline void mask_columns(Accumulator (&frags)[Frags], int keys, float
 }
 
 /// Online softmax with lazy rescaling. P = 2^(logit - reference), where the reference stands in for
-/// the running row maximum. It is raised only when an element of P would pass 2^kHeadroom, so most
+/// the running row maximum. It is raised only when P would grow too large, so most
 /// tiles need no shuffle and no rescaling of the accumulator.
 class OnlineSoftmax {
  public:
@@ -43,8 +43,8 @@ class OnlineSoftmax {
   /// This lane's part of the row sums of P. A row is spread over four lanes.
   RowValues sum{0, 0};
 
-  /// Turns the scores Q K^T into P, in place. Returns whether the reference rose, in which case the
-  /// caller must scale its output accumulator by `correction`.
+  /// Turns the scores Q K^T into P, in place. Returns whether the reference rose, to keep P within
+  /// 2^kHeadroom, in which case the caller must scale its output accumulator by `correction`.
   template <int Frags>
   __device__ bool exponentiate(Accumulator (&scores)[Frags], const KeyTileInfo& tile,
                                const LogitScale& scale, RowValues& correction) {
@@ -92,8 +92,10 @@ class OnlineSoftmax {
   template <int First, int End, int Frags>
   __device__ void try_exponentiate(Accumulator (&scores)[Frags], float bias,
                                    const LogitScale& scale, RowValues& next_sum) const {
-    exponentiate_and_add<First, End>(scores, scale, {bias - reference.x[0], bias - reference.x[1]},
-                                     next_sum);
+    // Finite, or a masked score would give NaN, which hides the overflow of the others.
+    const RowValues offset{fminf(bias - reference.x[0], FLT_MAX),
+                           fminf(bias - reference.x[1], FLT_MAX)};
+    exponentiate_and_add<First, End>(scores, scale, offset, next_sum);
   }
 
   /// Whether the whole warp's P is small enough for type `T`. If not, nothing has changed, and
