@@ -25,7 +25,7 @@ __device__ void schedule_item(const GradientParams& params, Shared& shared, unsi
       step.key_head = key_head;
       step.head = head;
       step.column = i % slices * Shared::kColumns;
-      step.chunk = chunks.first_number(chunk.sequence) + chunk.index * chunks.number_step();
+      step.chunk = chunks.number_of(chunk.sequence, tokens.first);
       step.group = group;
       step.place = carry.place(index, head);
       step.carries_state = i + 1 == params.item_steps && has_successor;

@@ -156,7 +156,7 @@ class GradientConsumer {
     const float total = gates.log_decay[kChunk - 1];
     const float decay = fast_exp2(total);
     shared_.key_gains_stored.wait(n % 2);
-    shared_.pipe_states.producer_acquire(n + 1);
+    shared_.pipe_states.producer_acquire(n + 1);  // all three warpgroups have read S
 #pragma unroll 1
     for (int top = first_row_; top < Shared::kColumns; top += kWarpgroupRows) {
       Fragment written[kChunkFrags];
